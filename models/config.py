@@ -122,11 +122,14 @@ def _owns_kv(block: BlockConfig) -> TypeGuard[AttentionConfig]:
     return isinstance(block, AttentionConfig) and not block.shares_kv
 
 
-def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> ModelConfig:
-    if (folder / "adapter_config.json").exists():  # transformers would apply it to any weights beside it
+def read_config(
+    folder: Path, overrides: Mapping[str, Any] | None = None, *, base: bool = False
+) -> ModelConfig:
+    """A folder with an adapter stands for the adapted model. With `base`, the caller sees to the adapter."""
+    if not base and (folder / "adapter_config.json").exists():
         raise NybbleError(
-            f"{folder} holds an adapter, and adapters are not served: merge it into its base model, with "
-            "PEFT's merge_and_unload. To use the weights beside it as they are, move adapter_config.json away"
+            f"{folder} holds an adapter, which would be left out here. Give its base model alone, and the "
+            "adapter to `nybble serve --adapters`; or merge the two, with PEFT's merge_and_unload"
         )
     written = JsonSettings.read(folder / "config.json")
     written = with_overrides(written, overrides) if overrides else written

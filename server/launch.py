@@ -14,12 +14,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import msgspec
-
 from .. import NybbleError
+from .adapters import resolve_served
 from .engine.ipc.client import Engine
-from .engine.ipc.messages import EngineOptions, TokenBytes
+from .engine.ipc.messages import OWN_ADAPTER, EngineOptions, TokenBytes
 from .engine.startup.milestones import finished
+from .generate.names import ModelNames
 from .text.templates.choice import TemplateChoice
 
 if TYPE_CHECKING:
@@ -50,22 +50,18 @@ class Fetched(NamedTuple):
 
 def fetch(options: LaunchOptions) -> Fetched:
     """Download the checkpoint if need be, and read its config. A fault in it is then reported only once."""
-    from ..models.checkpoint.source import resolve_model
     from ..models.config import for_task, read_config
-    from .engine.startup.draft import with_draft_fetched
 
     engine = options.engine
+    ModelNames(options.names, options.unlisted_names, engine.adapters or ())  # which refuses a clash
     # On a cluster the nodes that get ranks fetch the weights, and this may not be one of them.
     weights = not engine.random_weights and engine.executor != "ray"
-    engine = with_draft_fetched(engine, weights=weights, cache=options.download_dir)
-    folder = resolve_model(
-        engine.folder, weights=weights, cache=options.download_dir, overrides=engine.hf_overrides
-    )
-    config = for_task(read_config(folder, engine.hf_overrides), folder, engine.task, engine.pooling)
-    config = _suited(config, engine)
+    engine = resolve_served(engine, weights=weights, cache=options.download_dir)
+    config = read_config(folder := Path(engine.folder), engine.hf_overrides, base=engine.is_adapted)
+    config = _suited(for_task(config, folder, engine.task, engine.pooling), engine)
     if engine.random_weights:
         log.info("The weights are random, so every answer will be nonsense")
-    return Fetched(folder, config, msgspec.structs.replace(engine, folder=str(folder.absolute())))
+    return Fetched(folder, config, engine)
 
 
 def _suited(config: ModelConfig, engine: EngineOptions) -> ModelConfig:
@@ -108,7 +104,7 @@ async def launch(options: LaunchOptions, fetched: Fetched | None = None) -> Asyn
         return (await checkpoint).engine
 
     async def load() -> InputProcessor:
-        return await asyncio.to_thread(_load_processor, options, *(await checkpoint)[:2])
+        return await asyncio.to_thread(_load_processor, options, await checkpoint)
 
     async def pieces() -> TokenBytes:
         vocabulary = (await processor).tokenizer.vocabulary
@@ -129,14 +125,19 @@ async def launch(options: LaunchOptions, fetched: Fetched | None = None) -> Asyn
         raise NybbleError("config.json describes an encoder that the weights lack: give --max-image-tokens 0")
     from .generate.llm import AsyncLLM
 
-    return AsyncLLM(options.names, processor.result(), engine, options.unlisted_names)
+    adapters = checkpoint.result().engine.adapters or ()
+    return AsyncLLM(options.names, processor.result(), engine, options.unlisted_names, adapters)
 
 
-def _load_processor(options: LaunchOptions, folder: Path, config: ModelConfig) -> InputProcessor:
+def _load_processor(options: LaunchOptions, fetched: Fetched) -> InputProcessor:
     from .generate.inputs import InputProcessor
+    from .text.templates.of_adapters import with_adapters_template
 
+    folder, config, engine = fetched
+    adapters = {name: Path(it) for name, it in (engine.adapters or {}).items()}
+    template = with_adapters_template(options.template, folder, adapters.pop(OWN_ADAPTER, None), adapters)
     processor = InputProcessor(
-        folder, options.template, options.media_domains, config, options.template_kwargs, options.sampling
+        folder, template, options.media_domains, config, options.template_kwargs, options.sampling
     )
     finished("tokenizer")
     return processor

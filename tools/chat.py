@@ -15,6 +15,7 @@ from click.core import ParameterSource
 
 from .. import NybbleError
 from ..server.engine.ipc.messages import EngineOptions
+from ..server.generate.names import ModelNames
 from ..server.launch import LaunchOptions
 from ..server.text.templates.choice import choose_template
 from .chat_remote import Delta, Json, RemoteModel
@@ -37,7 +38,11 @@ CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would obey
 @click.option("--temperature", type=click.FloatRange(0, 100), help="0 is greedy. By default, the model's.")
 @click.option("--max-tokens", type=click.IntRange(1), metavar="N", help="Most tokens in a reply.")
 @click.option("--api-key", envvar="NYBBLE_API_KEY", show_envvar=True, metavar="KEY", help="For a server.")
-@click.option("--model-name", metavar="NAME", help="For a server. By default, the first that it lists.")
+@click.option(
+    "--model-name",
+    metavar="NAME",
+    help="A server's model, by default its first; or one of --adapters, by default the first.",
+)
 @click.option("--chat-template", metavar="NAME_OR_FILE", help="A built-in name, Jinja, or LMDeploy's JSON.")
 @engine_flags
 def chat(
@@ -63,8 +68,10 @@ def chat(
         converse(remote.name, partial(remote.answer, settings), opening)
     else:
         options = LaunchOptions(EngineOptions(folder=model, **flags), [model], choose_template(chat_template))
-        with _local(options, settings) as answer:
-            converse(model, answer, opening)
+        adapter = (model_name or next(iter(flags["adapters"]))) if flags["adapters"] else ""
+        ModelNames(options.names, adapters=flags["adapters"] or ()).find(adapter)
+        with _local(options, settings, adapter) as answer:
+            converse(adapter or model, answer, opening)
 
 
 def converse(name: str, answer: Answerer, opening: list[Json]) -> None:
@@ -135,7 +142,7 @@ def _print_reply(deltas: Generator[Delta]) -> str:
 
 
 @contextmanager
-def _local(options: LaunchOptions, settings: Json) -> Iterator[Answerer]:
+def _local(options: LaunchOptions, settings: Json, adapter: str) -> Iterator[Answerer]:
     # Here, since a chat with a server needs none of this.
     from ..server.generate.context import RequestContext
     from ..server.generate.defaults import with_defaults
@@ -151,7 +158,7 @@ def _local(options: LaunchOptions, settings: Json) -> Iterator[Answerer]:
         except msgspec.ValidationError as error:  # click's own range lets NaN through
             raise NybbleError(str(error)) from None
         chat, limit = Conversation(messages), settings.get("max_tokens")
-        request = GenerationRequest(inputs=chat, sampling=sampling, max_tokens=limit)
+        request = GenerationRequest(inputs=chat, model=adapter, sampling=sampling, max_tokens=limit)
         await (await llm.generate(request, RequestContext())).run(deliver)
 
     with closing(EngineThread(options)) as thread:

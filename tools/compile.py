@@ -15,10 +15,9 @@ from ..gpu.cuda.backend import CardInfo, GpuInfo
 from ..gpu.cuda.compiler import Compiler, Source
 from ..gpu.driver import OVERLAP_ARCH, SHARED_BYTES, Card
 from ..gpu.spans import Limits
-from ..models.checkpoint.source import resolve_model
+from ..server.adapters import resolve_served
 from ..server.engine.ipc.messages import EngineOptions
 from ..server.engine.startup.checkpoint import config_of, metadata_of
-from ..server.engine.startup.draft import with_draft_fetched
 from ..server.engine.startup.plan.planner import Planner
 from .options import engine_flags
 
@@ -54,8 +53,7 @@ def compile_kernels(model: str | None, archs: list[int], output: Path | None, **
         return
     if model is None or not archs:
         raise click.UsageError("Give MODEL and --arch, or --device cpu.")
-    options = EngineOptions(folder=str(resolve_model(model, weights=False, tokenizer=False)), **flags)
-    options = with_draft_fetched(options, weights=False)
+    options = resolve_served(EngineOptions(folder=model, **flags), weights=False, tokenizer=False)
     jobs = [(Compiler(arch), _sources(options, arch)) for arch in archs]  # refusals come before any build
     folder = _writable(output) if output else require_writable("kernels")
     for compiler, sources in jobs:

@@ -15,15 +15,15 @@ from tqdm import tqdm
 
 from .. import NybbleError
 from ..gpu.choice import resolve_device
-from ..gpu.sampling import NOT_FINITE, Sampling
+from ..gpu.sampling import NO_BIAS, NOT_FINITE, Sampling
 from ..gpu.spans import Span, pages_for
-from ..models.checkpoint.source import resolve_model
 from ..models.checkpoint.text_file import as_text
 from ..models.config import read_config
+from ..server.adapters import resolve_served
 from ..server.engine.distributed.group import RankGroup
 from ..server.engine.executor import start_model
 from ..server.engine.ipc.messages import EngineOptions
-from ..server.engine.request import NOT_FINITE_ERROR
+from ..server.engine.request import NOT_FINITE_ERROR, SlottedAdapter
 from ..server.engine.runner import Runner
 from ..server.text.tokenizer.tokenizer import Tokenizer
 from .options import engine_flags
@@ -84,8 +84,15 @@ def evaluate(
     **flags: Any,
 ) -> None:
     """Measure a model's perplexity on a text, and its divergence from a reference."""
-    folders = [resolve_model(name) for name in ([model, reference] if reference else [model])]
-    tokenizer = _shared_tokenizer(folders, window_tokens)
+    adapters = flags.pop("adapters")
+    if len(adapters or ()) > 1:
+        raise NybbleError("eval scores one model at a time: give --adapters only one")
+    named = [
+        EngineOptions(folder=model, adapters=adapters),
+        *([EngineOptions(folder=reference)] if reference else []),
+    ]
+    models = list(map(resolve_served, named))
+    tokenizer = _shared_tokenizer(models, window_tokens)
     texts = _read_windows(text, tokenizer, windows, window_tokens)
     if (session_len := flags["session_len"] or window_tokens) < window_tokens:
         raise NybbleError(f"--window-tokens is {window_tokens}, and --session-len is only {session_len}")
@@ -93,17 +100,23 @@ def evaluate(
     # The pool holds one window and no more, so that both models fit on one card.
     flags["session_len"], flags["kv_tokens"] = session_len, flags["kv_tokens"] or session_len
     flags |= {"speculate": "off", "draft_model": None, "draft_tokens": None}  # scoring drafts nothing
-    options = EngineOptions(folder=str(folders[0]), **flags)
+    options = EngineOptions(folder=models[0].folder, adapters=models[0].adapters, **flags)
     runner, ready = start_model(_for_scoring(options))
     runners = [runner]
     if reference:
         dtype: Literal["float32", "auto"] = "float32" if resolve_device(options.device) == "cpu" else "auto"
         plain = msgspec.structs.replace(
-            options, folder=str(folders[1]), dtype=dtype, kv_cache="auto", model_format=None
+            options,
+            folder=models[1].folder,
+            adapters=models[1].adapters,
+            dtype=dtype,
+            kv_cache="auto",
+            model_format=None,
         )
         runners.append(start_model(_for_scoring(plain))[0])
 
     shown, scored = click.format_filename(model), len(texts) * (window_tokens - 1)
+    shown += "".join(f" with the adapter {name}" for name in adapters or ())
     perplexities, divergence, agreement = _compare(runners, texts)
     result = EvalResult(shown, ready.summary, len(texts), window_tokens, scored, perplexities[0])
     if reference:
@@ -114,16 +127,16 @@ def evaluate(
 
 def _for_scoring(options: EngineOptions) -> EngineOptions:
     """A step scores at least a token for each slot. But a recurrent model keeps a large state for each."""
-    if read_config(Path(options.folder)).is_recurrent:
+    if read_config(Path(options.folder), base=options.is_adapted).is_recurrent:
         return msgspec.structs.replace(options, max_batch_size=options.max_batch_size or 1, snapshots=0)
     return msgspec.structs.replace(options, max_batch_size=options.max_batch_size or STEP_TOKENS)
 
 
-def _shared_tokenizer(folders: Sequence[Path], window_tokens: int) -> Tokenizer:
+def _shared_tokenizer(models: Sequence[EngineOptions], window_tokens: int) -> Tokenizer:
     """Refuse, before any weights load, models that cannot be compared or cannot take a window."""
     tokenizers = []
-    for folder in folders:
-        config = read_config(folder)
+    for model in models:
+        config = read_config(folder := Path(model.folder), base=model.is_adapted)
         if window_tokens > config.context:
             raise NybbleError(
                 f"--window-tokens is {window_tokens}, and {folder} takes at most {config.context}"
@@ -178,7 +191,9 @@ def _predictions(
     runner: Runner | RankGroup, text: list[int], step: int
 ) -> Iterator[tuple[NDArray[np.float32], NDArray[np.float32]]]:
     """A step at a time: log-probabilities of the text's next tokens, and of every token in their place."""
-    runner.admit(0, text, len(text), (), Sampling())
+    adapters = runner.limits.adapters  # that of --adapters comes after MODEL's own
+    adapter = SlottedAdapter(adapters - 1, 0) if adapters else None
+    runner.admit(0, text, len(text), (), Sampling(), NO_BIAS, (), (), adapter)
     for start in range(0, len(text) - 1, step):
         stop = min(start + step, len(text) - 1)
         new_pages = tuple(range(pages_for(start), pages_for(stop)))

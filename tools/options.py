@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import math
+import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 import click
 import msgspec
 
+from .. import NybbleError
 from ..gpu.driver import SHARED_BYTES
 from ..gpu.spans import MAX_DRAFTS
+from ..server.adapters import named_adapters
 from ..server.engine.ipc.messages import (
     EngineOptions,
 )
@@ -42,6 +45,21 @@ def json_object(ctx: click.Context, param: click.Parameter, text: str | None) ->
         return None if text is None else msgspec.json.decode(text, type=dict[str, Any]) or None
     except (ValueError, RecursionError) as error:
         raise click.BadParameter(f'expected a JSON object, such as {{"key": 1}}: {error}') from None
+
+
+def _adapters(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> dict[str, str] | None:
+    try:
+        return named_adapters(pair for value in values for pair in _names_and_paths(value))
+    except NybbleError as error:
+        raise click.BadParameter(str(error)) from None
+
+
+def _names_and_paths(text: str) -> Iterator[tuple[str, str]]:
+    """A bare path is named as LMDeploy names it. That of a folder that exists may hold = and commas."""
+    is_folder = os.path.isdir  # Path's raises if the text is too long for a path
+    for item in [text] if is_folder(text) or is_folder(text.partition("=")[2]) else text.split(","):
+        name, named, path = item.partition("=")
+        yield (name, path) if named and not is_folder(item) else ("default", item)
 
 
 def _ranks(ctx: click.Context, param: click.Parameter, count: int | None) -> int:
@@ -131,6 +149,18 @@ _ENGINE_FLAGS = (
     ),
     _flag("--draft-model", "A small model with the same vocabulary: a folder or a hub id.", metavar="MODEL"),
     _flag("--draft-tokens", "Most tokens to guess in a step. Fewer are, as acceptance falls.", MAX_DRAFTS),
+    _flag(
+        "--adapters",
+        "LoRA adapters, each a folder or a hub id. A request chooses one by giving its NAME as `model`.",
+        multiple=True,
+        default=(),
+        callback=_adapters,
+        metavar="NAME=PATH,...",
+    ),
+    _flag(
+        "--adapter-slots",
+        "Most adapters on the device at once; the rest wait on the host. By default, as memory allows.",
+    ),
     _flag(
         "--batch-invariant",
         "Give a request the same bits whatever else is running, cached or preempted. On a GPU it is slower.",

@@ -12,11 +12,10 @@ from ..gpu.cuda.backend import GpuInfo
 from ..gpu.cuda.detect import why_no_gpu
 from ..gpu.driver import SHARED_BYTES, Card
 from ..gpu.spans import PAGE_TOKENS, pages_for
-from ..models.checkpoint.source import resolve_model
 from ..quant.weights.layerwise import Method
+from ..server.adapters import resolve_served
 from ..server.engine.ipc.messages import EngineOptions
 from ..server.engine.startup.checkpoint import as_quantized, config_of, metadata_of
-from ..server.engine.startup.draft import with_draft_fetched
 from ..server.engine.startup.plan.advice import fits_in_4_bits, gib, shortfall, suggestions
 from ..server.engine.startup.plan.planner import MemoryPlan, Planner
 from ..server.engine.startup.plan.reservation import device_info
@@ -27,7 +26,7 @@ from .options import engine_flags
 # No card that we know needs more workspace than this one.
 ASSUMED_CARD = Card("an H100", 90, 132, SHARED_BYTES[90], "", graph_launch_bytes=10 << 10)
 ASSUMED_GIB = 79.1
-COLUMNS = ("weights", "workspace", "overhead", "states", "snapshots", "kv")
+COLUMNS = ("weights", "adapters", "workspace", "overhead", "states", "snapshots", "kv")
 
 
 @click.command()
@@ -45,8 +44,7 @@ def plan(model: str, as_json: bool, method: Method | None, **flags: Any) -> None
 
     It plans for cards of --gpu-memory-gib; without that, for this machine's, or if it has none, for H100s.
     """
-    folder = resolve_model(model, weights=False, tokenizer=False, overrides=flags["hf_overrides"])
-    options = with_draft_fetched(EngineOptions(folder=str(folder), **flags), weights=False)
+    options = resolve_served(EngineOptions(folder=model, **flags), weights=False, tokenizer=False)
     config = config_of(options)
     metadata = metadata_of(options, config)
     if method:
@@ -91,6 +89,7 @@ def _figures(planned: MemoryPlan, ways: list[str]) -> dict[str, Any]:
         "session_len": limits.session_len,
         "max_batch_size": limits.slots,
         "snapshots": limits.snapshots,
+        "adapter_slots": limits.adapter_slots,
         "step_tokens": limits.tokens_beside_decodes,
         "prefill_step_tokens": limits.step_tokens,
         "graph_tokens": limits.graph_rows,
@@ -102,6 +101,7 @@ def _figures(planned: MemoryPlan, ways: list[str]) -> dict[str, Any]:
 
 def _table(planned: MemoryPlan) -> list[str]:
     columns = [name for name in COLUMNS if planned.ranks[0].states or name not in ("states", "snapshots")]
+    columns = [name for name in columns if planned.limits.adapters or name != "adapters"]
     rows = [["rank", *columns[:-1], "KV", "total", "of"]]
     for index, rank in enumerate(planned.ranks):
         sizes = [*(getattr(rank, name) for name in columns), rank.memory - rank.spare, rank.memory]
@@ -127,6 +127,10 @@ def _conclusion(planned: MemoryPlan, ways: list[str]) -> list[str]:
         )
         size = f"{gib(states / limits.slots)} of recurrent states{' on rank 0' * (len(planned.ranks) > 1)}"
         lines.append(f"Each request has {size}. The prefix cache {cache}.")
+    if limits.adapters:
+        copies = gib(sum(rank.adapters_on_host for rank in planned.ranks))
+        held = f"{limits.adapter_slots} of {limits.adapters}"
+        lines.append(f"Adapters: {held} on the device at once, and all on the host, in {copies}.")
     if encoder := planned.ranks[0].encoder:
         lines.append(f"Each rank's weights include the vision encoder, with its buffers: {gib(encoder)}.")
     if (first := planned.ranks[0]).draft:

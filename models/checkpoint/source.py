@@ -25,17 +25,23 @@ def resolve_model(
     tokenizer: bool = True,
     cache: str | None = None,
     overrides: Mapping[str, Any] | None = None,
+    base: bool = False,
 ) -> Path:
-    """The folder itself, or a hub model's folder in `cache` or the hub's own, downloading what it lacks."""
+    """The folder itself, or a hub model's folder in `cache` or the hub's own, downloading what it lacks.
+
+    `overrides` and `base` are as for `read_config`.
+    """
     if isinstance(found := folder_or_hub_id(name, "config.json", "a model's"), Path):
         return found
     name, revision = found
     folder = download(name, SMALL_FILES if weights or tokenizer else SETTINGS_FILES, revision, cache)
-    read_config(folder, overrides)  # refuse a model before fetching its weights, not after
+    read_config(folder, overrides, base=base)  # refuse a model before fetching its weights, not after
     if (weights or tokenizer) and not any((folder / file).exists() for file in VOCABULARIES):
         download(name, OTHER_VOCABULARIES, folder.name, cache)
-    if weights:
-        _download_weights(name, folder, cache)
+    if weights and not download_weights(name, folder, cache):
+        raise NybbleError(
+            f"{name} has no safetensors or pytorch_model*.bin files: GGUF and others are not read"
+        )
     return folder
 
 
@@ -64,25 +70,25 @@ def folder_or_hub_id(name: str, config: str, whose: str) -> Path | tuple[str, st
     return name, revision
 
 
-def _download_weights(name: str, folder: Path, cache: str | None) -> None:
-    """Repositories often hold the same weights several times, in other formats and subfolders."""
+def download_weights(name: str, folder: Path, cache: str | None) -> bool:
+    """Whether there are any. Repositories often hold them several times, in other formats and subfolders."""
     commit = folder.name
     if chosen := chosen_weights(folder):
         download(name, [chosen], commit, cache)
         if chosen.endswith(".json"):
             download(name, sorted(set(read_index(folder / chosen).values())), commit, cache)
-        return
+        return True
     for single, index, pattern in LAYOUTS:
         download(name, [single, index], commit, cache)
         if (folder / single).exists():
-            return
+            return True
         if (folder / index).exists():
             download(name, sorted(set(read_index(folder / index).values())), commit, cache)
-            return
+            return True
         download(name, [pattern], commit, cache, skip=["*/*", *(f"{stray}*" for stray in STRAYS)])
         if any(folder.glob(pattern)):
-            return
-    raise NybbleError(f"{name} has no safetensors or pytorch_model*.bin files: GGUF and others are not read")
+            return True
+    return False
 
 
 def download(

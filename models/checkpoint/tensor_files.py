@@ -87,6 +87,12 @@ def named_weight_files(folder: Path) -> set[str]:
     return names
 
 
+def has_weights(folder: Path) -> bool:
+    """A model's own, and not only an adapter's or other strays."""
+    paths = (path for *_, pattern in LAYOUTS for path in folder.glob(pattern))
+    return any(not path.name.startswith(STRAYS) for path in paths)
+
+
 def _find_files(folder: Path) -> tuple[list[str], dict[str, str]]:
     """The files that hold the weights, and their index if they have one."""
     if chosen := chosen_weights(folder):

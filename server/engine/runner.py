@@ -22,6 +22,7 @@ from ...gpu.kv_cache import KvFormat
 from ...gpu.sampling import NO_BIAS, SAMPLE, Bias, Masks, Sampling
 from ...gpu.spans import MAX_GRAPH_ROWS, VERIFY_ROWS, Limits, Span, pages_for
 from ...gpu.tables import BIAS, SETTINGS, MaskWriter, Tables, bias_row, is_plain, settings_row
+from ...models.blocks.step import StepAdapters
 from ...models.decoder import Decoder
 from .drafter import Draft
 from .ipc.messages import ImageTile
@@ -170,8 +171,7 @@ class Runner:
             tables, states, place = self._tables, self._states, partial(self._images.place, placements)
             if self._positions:
                 tables, states = self._positions.for_step(spans, tables, states)
-            lora = self._lora(extent, adapted)
-            self.decoder.forward(extent.of(self._batch), tables, states, place, **lora)
+            self.decoder.forward(extent.of(self._batch), tables, states, place, self._lora(extent, adapted))
         elif graph := graphs.get((extent.mixed, extent.rows)):
             graph.replay()
         else:
@@ -231,12 +231,12 @@ class Runner:
         message = self._masks.write(masks)
         self._device.write(self._mask_buffer[: len(message)], message)
 
-    def _lora(self, extent: Extent, adapted: bool) -> dict[str, Any]:
-        return {"adapters": self._adapters.pool.for_step(extent.rows)} if self._adapters and adapted else {}
+    def _lora(self, extent: Extent, adapted: bool) -> StepAdapters | None:
+        return self._adapters.pool.for_step(extent.rows) if self._adapters and adapted else None
 
     def _forward(self, extent: Extent, adapted: bool) -> None:
         self.decoder.forward(
-            extent.of(self._batch), self._tables, self._states, **self._lora(extent, adapted)
+            extent.of(self._batch), self._tables, self._states, None, self._lora(extent, adapted)
         )
 
     def _forward_padded(self, rows: int, mixed: bool, *, adapted: bool) -> None:

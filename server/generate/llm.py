@@ -5,9 +5,8 @@ from __future__ import annotations
 import logging
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from pathlib import PurePosixPath
 from typing import TypeVar
 
 from ..engine.ipc.client import Engine
@@ -18,6 +17,7 @@ from ..text.grammar.check import GrammarChecker, GrammarRefused
 from .context import RequestContext
 from .errors import RequestError
 from .inputs import InputProcessor
+from .names import ModelNames
 from .prepare import prepare
 from .request import GenerationRequest, ImageInput
 from .stats import RequestStats
@@ -35,28 +35,30 @@ class AsyncLLM:
     """For one event loop. Every fault in a request is a `RequestError`."""
 
     def __init__(
-        self, names: Sequence[str], processor: InputProcessor, engine: Engine, unlisted: Sequence[str] = ()
+        self,
+        names: Sequence[str],
+        processor: InputProcessor,
+        engine: Engine,
+        unlisted: Sequence[str] = (),
+        adapters: Iterable[str] = (),
     ) -> None:
-        self.names = list(dict.fromkeys(names))  # replies carry the first
+        self.names = list(dict.fromkeys(names))  # of the base model; its replies carry the first
+        self.models = ModelNames(names, unlisted, adapters)
         self.processor, self.engine = processor, engine
         self.session_len = engine.ready.session_len
         self.created = int(time.time())
         self.stats, self.workers = RequestStats(), Workers()
         self._max_text_bytes = BODY_BYTES + BODY_BYTES_PER_TOKEN * self.session_len
         self.max_body_bytes = self._max_text_bytes + (IMAGE_BODY_BYTES if processor.is_multimodal else 0)
-        self._accepted_names = {
-            "",
-            *names,
-            *unlisted,
-            *(PurePosixPath(name).name for name in (*names, *unlisted)),
-        }
         self._grammars = GrammarChecker()
         self._output_pacer = Pacer()  # not the workers', so that new requests do not hold up running ones
         self._unknown_fields: set[str] = set()
 
     async def generate(self, request: GenerationRequest, context: RequestContext) -> OutputStream:
         """Make every check, the cheapest first. The engine gets nothing until the stream is read."""
-        ticket, conversation = context.ticket, request.conversation
+        ticket, conversation, model = context.ticket, request.conversation, self.models.find(request.model)
+        if request.model in self.models.adapters:
+            context.log_fields["adapter"] = model.name
         if request.embed and not self.processor.config.pooling:
             raise RequestError("This server generates text. For embeddings, start one with --task embed.")
         if self.processor.config.pooling and not request.embed:
@@ -80,7 +82,7 @@ class AsyncLLM:
                 raise _unenforceable(refusal, request, has_tools=bool(prepared.tool_use)) from None
         await self.processor.check_images(images)
         await self.workers.pacer.spend(context.caller + b"start", 10 * prepared.choices)
-        return OutputStream(prepared, context, self.engine, self.stats, self._output_pacer)
+        return OutputStream(prepared, model, context, self.engine, self.stats, self._output_pacer)
 
     async def count_tokens(self, request: GenerationRequest, context: RequestContext) -> int:
         """Of the prompt that `generate` would make, even if that would not fit the session."""
@@ -104,12 +106,6 @@ class AsyncLLM:
             reason = f"Without its images, the body is larger than the limit of {self._max_text_bytes} bytes."
             raise RequestError(reason, status=413)
         return await self.workers.tokenize(task, size, text_bytes, context.caller)
-
-    def check_name(self, name: str) -> None:
-        if name not in self._accepted_names:
-            reason = f"There is no model {name[:200]!r}. This server has {self.names[0]!r}"
-            advice = "--model-name gives it other names."
-            raise RequestError(f"{reason}; {advice}", status=404, param="model", code="model_not_found")
 
     def log_unknown_field(self, name: str) -> None:
         """Only the first time that it is sent."""

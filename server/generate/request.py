@@ -105,6 +105,7 @@ class GenerationRequest:
     truncate_to: int | None = None  # tokens of each prompt; -1 is as many as leave room for the answer
     truncation_side: Literal["left", "right"] = "left"  # the end that is cut off
 
+    model: str = ""  # an adapter's name, or any of the base model's
     embed: bool = False  # each text gets an embedding in place of an answer
 
     # How the answer is drawn, and where it ends

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 import time
 from bisect import bisect_left
+from collections import Counter
 
 from ..engine.ipc.messages import Output
 from .parts import FinishReason
@@ -47,6 +48,8 @@ class RequestStats:
     def __init__(self) -> None:
         self.prompt_tokens = self.generation_tokens = 0
         self.finished = dict.fromkeys(["stop", "length", "abort", "error"], 0)
+        # By adapter, as in `Generate`: those that have had no output yet, those that have, and all so far.
+        self.waiting, self.running, self.begun = (Counter[int | None]() for _ in range(3))
         self.histograms = {
             name: Histogram(_SECONDS if name.endswith("seconds") else _TOKENS) for name in HISTOGRAMS
         }
@@ -55,8 +58,10 @@ class RequestStats:
 class ChoiceTimer:
     """Follows one choice through the engine."""
 
-    def __init__(self, stats: RequestStats, arrived: float, prompt_tokens: int) -> None:
-        self._stats, self._prompt_tokens = stats, prompt_tokens
+    def __init__(self, stats: RequestStats, arrived: float, prompt_tokens: int, adapter: int | None) -> None:
+        self._stats, self._prompt_tokens, self._adapter = stats, prompt_tokens, adapter
+        stats.waiting[adapter] += 1
+        stats.begun[adapter] += 1
         self._gaps = stats.histograms["inter_token_latency_seconds"]
         self._arrived, self._sent = arrived, time.monotonic()
         self._first = self._last = self._queued = 0.0
@@ -75,6 +80,7 @@ class ChoiceTimer:
         self._failed = output.finish == "error"
 
     def close(self, finish: FinishReason | None, max_tokens: int) -> None:
+        (self._stats.running if self._last else self._stats.waiting)[self._adapter] -= 1
         if finish is None:
             self._stats.finished["error" if self._failed else "abort"] += 1
             return
@@ -92,8 +98,10 @@ class ChoiceTimer:
 
     def _before_tokens(self, output: Output, now: float) -> None:
         """A prompt that is being scored gives outputs with no new token."""
-        if not self._last and output.finish != "error":
-            self._stats.prompt_tokens += self._prompt_tokens
+        if not self._last:
+            self._stats.prompt_tokens += self._prompt_tokens * (output.finish != "error")
+            self._stats.waiting[self._adapter] -= 1
+            self._stats.running[self._adapter] += 1
         self._queued = self._queued or output.queue_seconds
         self._first = now
         if output.tokens:

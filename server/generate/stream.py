@@ -13,6 +13,7 @@ from .answer import Answer
 from .context import RequestContext
 from .echo import Echo
 from .errors import RequestError
+from .names import ServedModel
 from .parts import Part, join
 from .prepare import PreparedRequest
 from .stats import ChoiceTimer, RequestStats
@@ -39,12 +40,13 @@ class OutputStream:
     def __init__(
         self,
         request: PreparedRequest,
+        model: ServedModel,
         context: RequestContext,
         engine: Engine,
         stats: RequestStats,
         pacer: Pacer,
     ) -> None:
-        self.request, self.context = request, context
+        self.request, self.model, self.context = request, model, context
         self._engine, self._stats, self._pacer = engine, stats, pacer
         self._answers: list[Answer | None] = [None] * request.choices  # made as they begin
         self._echoes: dict[int, Echo] = {}  # by prompt
@@ -88,7 +90,8 @@ class OutputStream:
         n = request.n if request.prompts[0].max_tokens else 1  # a prompt is scored only once
         generation = self._submit(tiles, scores, n)
         lengths = [len(prompt.ids) for prompt in request.prompts for _ in range(n)]
-        timers = {i: ChoiceTimer(self._stats, self.context.arrived, size) for i, size in enumerate(lengths)}
+        stats, arrived, adapter = self._stats, self.context.arrived, self.model.adapter
+        timers = {index: ChoiceTimer(stats, arrived, size, adapter) for index, size in enumerate(lengths)}
         lone = request.choices == 1 and not request.echo
         try:
             async for output in generation:
@@ -135,6 +138,7 @@ class OutputStream:
             caller=self.context.caller,
             priority=request.priority,
             cache_salt=request.cache_salt,
+            adapter=self.model.adapter,
             hold=self.context.ticket.hold_reply,
         )
 

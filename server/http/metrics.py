@@ -6,6 +6,7 @@ prometheus-client only formats the numbers, and is imported at the first scrape.
 from __future__ import annotations
 
 import asyncio
+import time
 from collections import Counter
 from collections.abc import Iterator
 from itertools import accumulate
@@ -47,6 +48,7 @@ class PrometheusCollector:
         self._answered = answered
         self._labels = {"model_name": llm.names[0], "engine": "0"}
         self._engine, self._requests = llm.engine, llm.stats
+        self._adapters = llm.models.adapters.values()
 
     def text(self) -> bytes:
         from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
@@ -64,6 +66,8 @@ class PrometheusCollector:
             metric.add_sample(metric.name + "_total" * (kind == "counter"), self._labels | labels, value)
             yield metric
         yield self._answered.metric()
+        if self._adapters:
+            yield from self._adapter_metrics()
         metric = Metric("nybble:asyncio_tasks", "Tasks on the front's event loop.", "gauge")
         metric.add_sample(metric.name, {}, len(asyncio.all_tasks()))
         yield metric
@@ -105,3 +109,23 @@ class PrometheusCollector:
             ("spec_decode_num_accepted_tokens", "Drafted tokens that were accepted.", stats.accepted),
         ):
             yield "counter", name, meaning, value, {}
+
+    def _adapter_metrics(self) -> Iterator[Metric]:
+        """A gateway routes by the first one's labels, and takes its value for their time."""
+        from prometheus_client import Metric
+
+        requests, labels = self._requests, {"max_lora": str(self._engine.ready.adapter_slots)}
+        for state, counts in (("running", requests.running), ("waiting", requests.waiting)):
+            labels[f"{state}_lora_adapters"] = ",".join(
+                name for name, index in self._adapters if counts[index]
+            )
+        metric = Metric("vllm:lora_requests_info", "The adapters in use, in the labels.", "gauge")
+        metric.add_sample(metric.name, labels, time.time())
+        yield metric
+        metric = Metric("nybble:adapter_requests", "Requests that have come for each adapter.", "counter")
+        for name, index in self._adapters:
+            metric.add_sample(f"{metric.name}_total", self._labels | {"adapter": name}, requests.begun[index])
+        yield metric
+        metric = Metric("nybble:adapter_swaps", "Times that an adapter has replaced another.", "counter")
+        metric.add_sample(f"{metric.name}_total", self._labels, self._engine.stats.adapter_swaps)
+        yield metric

@@ -27,7 +27,7 @@ async function send(turn) {
   const { signal } = running;
   try {
     const model = await status.identify(signal), showUsage = status.measure(signal);
-    for await (const chunk of chunks({ model: model.id, ...request }, key(), signal)) {
+    for await (const chunk of chunks({ model, ...request }, key(), signal)) {
       if (chunk.choices.length) turn.add(chunk.choices[0]);
       if (chunk.usage) showUsage(chunk.usage);
     }

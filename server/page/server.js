@@ -20,8 +20,10 @@ async function call(path, key, options = {}) {
   throw new Refusal(message, response.status);
 }
 
-export async function firstModel(key, signal) {
-  return (await (await call("v1/models", key, { signal })).json()).data[0];
+// The model, and then its LoRA adapters. Any other entry is one more name of the model.
+export async function models(key, signal) {
+  const [first, ...rest] = (await (await call("v1/models", key, { signal })).json()).data;
+  return [first, ...rest.filter((each) => each.parent)];
 }
 
 // From 0 to 1, or NaN if the server does not say.

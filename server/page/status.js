@@ -1,12 +1,24 @@
 // What the page says of the server: its model, the figures, and what has gone wrong.
 
 import { $ } from "./dom.js";
-import { Refusal, firstModel, poolUsage } from "./server.js";
+import { Refusal, models, poolUsage } from "./server.js";
 import { key, showSettings } from "./settings.js";
+import { load, store } from "./storage.js";
 
 const POLL_MS = 500, RETRY_MS = 2000, PATIENCE_MS = 10_000;
 const sleep = (ms) => new Promise((wake) => setTimeout(wake, ms));
 const count = (number) => number.toLocaleString("en");
+
+// The choice outlasts a reload. If the server has lost that adapter it stays chosen, and is refused by name.
+function offer(names) {
+  const menu = $("adapter");
+  const chosen = menu.options.length ? menu.value : load("sessionStorage", "adapter") ?? "";
+  const values = [...new Set(["", ...names, chosen])];
+  menu.onchange = () => store("sessionStorage", "adapter", menu.value);
+  menu.hidden = values.length === 1;
+  if (String(values) === String([...menu.options].map((each) => each.value))) return;
+  menu.replaceChildren(...values.map((name) => new Option(name || "No adapter", name, false, name === chosen)));
+}
 
 export class Status {
   #model = null;
@@ -15,9 +27,10 @@ export class Status {
   #asking = null; // the AbortController of the check in progress
   #cleared = 0; // how often the figures were, so that a late answer does not bring one back
 
+  // Returns the name to ask for.
   // What was said of a server that has since come back, or has been restarted, no longer holds.
   async identify(signal) {
-    const model = await firstModel(key(), signal).catch((error) => {
+    const [model, ...adapters] = await models(key(), signal).catch((error) => {
       this.#lost ||= error.name !== "AbortError";
       throw error;
     });
@@ -28,7 +41,8 @@ export class Status {
     $("model").title = model.id;
     $("model").textContent = model.id.split("/").findLast(Boolean);
     $("attach").hidden = !model.input_modalities?.includes("image");
-    return model;
+    offer(adapters.map((each) => each.id));
+    return $("adapter").value || model.id;
   }
 
   async check() {

@@ -25,23 +25,28 @@ Put = Callable[[Response], None]
 
 
 async def generate(
-    prompts: Sequence[Prompt], configs: Sequence[GenerationConfig], preprocess: bool, llm: AsyncLLM, put: Put
+    prompts: Sequence[Prompt],
+    configs: Sequence[GenerationConfig],
+    preprocess: bool,
+    model: str,
+    llm: AsyncLLM,
+    put: Put,
 ) -> None:
     """Put the deltas of all the answers as they come."""
     pairs = zip(prompts, configs, strict=True)
     requests = [partial(generation_request, *pair, preprocess, llm.processor) for pair in pairs]
-    await _run_all(llm, requests, partial(_answer, put))
+    await _run_all(llm, model, requests, partial(_answer, put))
 
 
 async def score(
-    texts: Sequence[str | list[int]], llm: AsyncLLM, put: Callable[[tuple[int, float]], None]
+    texts: Sequence[str | list[int]], model: str, llm: AsyncLLM, put: Callable[[tuple[int, float]], None]
 ) -> None:
     """Put the index and the cross-entropy of each text."""
 
     async def run(index: int, output: OutputStream) -> None:
         put((index, await cross_entropy(output)))
 
-    await _run_all(llm, [partial(scoring_request, text) for text in texts], run)
+    await _run_all(llm, model, [partial(scoring_request, text) for text in texts], run)
 
 
 async def _answer(put: Put, index: int, output: OutputStream) -> None:
@@ -67,15 +72,21 @@ async def _answer(put: Put, index: int, output: OutputStream) -> None:
 
 async def _run_all(
     llm: AsyncLLM,
+    model: str,
     requests: Sequence[Callable[[], GenerationRequest]],
     run: Callable[[int, OutputStream], Awaitable[None]],
 ) -> None:
     """In order, and at most MAX_CONCURRENT together. The first error cancels the rest."""
+    if not isinstance(model, str):
+        raise RequestError(f"adapter_name must be one adapter's name, not {model!a:.80}.")
+    llm.models.find(model, "adapter_name")
     outputs: list[OutputStream] = []
     for translate in requests:
         try:
             context = RequestContext()
-            outputs.append(await llm.generate(await llm.parse(translate, context), context))
+            request = await llm.parse(translate, context)
+            request.model = model
+            outputs.append(await llm.generate(request, context))
         except RequestError as error:
             raise RequestError(f"prompt {len(outputs)}: {error}") from None
         await asyncio.sleep(0)  # for other callers' streams, and for a cancellation

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from os import PathLike
 from typing import Any
 
 from ... import NybbleError
@@ -37,6 +38,7 @@ class EngineConfig:
     dp: int = _only(1, "a model is split by tp alone")
     empty_init: bool = _only(False, "weights cannot be loaded later")
     hf_overrides: Mapping[str, Any] | None = None
+    adapters: Mapping[str, str | PathLike[str]] | None = None  # LoRA's, by name
 
     def options(self) -> dict[str, Any]:
         """As fields of `EngineOptions`."""
@@ -45,7 +47,7 @@ class EngineConfig:
             if "refusal" in each.metadata and (value or each.default) != each.default:
                 raise NybbleError(f"{each.name}={value!r} cannot be honoured: {each.metadata['refusal']}")
         same = ("dtype", "model_format", "tp", "devices", "session_len", "max_batch_size", "hf_overrides")
-        options = {name: getattr(self, name) for name in same}
+        options = {name: getattr(self, name) for name in (*same, "adapters")}
         options["prefix_cache"] = None if self.enable_prefix_caching else False
         options["kv_cache"] = kv_cache_of(self.quant_policy)
         if self.cache_max_entry_count is not None:
@@ -71,7 +73,6 @@ class PytorchEngineConfig(EngineConfig):
     block_size: int = 64
     num_gpu_blocks: int = 0
     device_type: str = "auto"
-    adapters: Mapping[str, str] | None = _only(None, "LoRA adapters are not served; merge one first")
     # These mean nothing here.
     eager_mode: bool = False
     num_cpu_blocks: int = 0

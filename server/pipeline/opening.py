@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 
 from ... import NybbleError
+from ..adapters import named_adapters
 from ..engine.ipc.messages import EngineOptions
 from ..launch import LaunchOptions
 from ..text.templates.choice import choose_template
@@ -87,6 +88,9 @@ def _checked(options: dict[str, Any]) -> EngineOptions:
         limit = LARGEST.get(name, 2**31 - 1)
         if type(value) in (int, float) and not (math.isfinite(value) and 0 < value <= limit):
             raise NybbleError(f"{name} is {value}, expected a number above 0 and at most {limit}")
+    if isinstance(adapters := options.get("adapters"), Mapping):
+        paths = ((name, fspath(it) if isinstance(it, PathLike) else it) for name, it in adapters.items())
+        options = options | {"adapters": named_adapters(paths)}
     try:
         checked = msgspec.convert(options | {"folder": ""}, EngineOptions)
     except msgspec.ValidationError as error:

@@ -48,6 +48,7 @@ class Pipeline(AbstractContextManager["Pipeline"], AbstractAsyncContextManager["
     ) -> Response | list[Response]:
         """One answer for a string, a (text, images) tuple or a list of messages; a list for a list of those.
 
+        `adapter_name` chooses one of the pipeline's LoRA adapters.
         `use_tqdm` shows or hides the progress bar. By default, a terminal shows one for a large batch.
         """
         call = _Call(self._multimodal, prompts, gen_config, do_preprocess, **more)
@@ -109,6 +110,7 @@ class Pipeline(AbstractContextManager["Pipeline"], AbstractAsyncContextManager["
         session: Session | None = ...,
         gen_config: GenerationConfig | None = ...,
         stream_response: Literal[False] = ...,
+        adapter_name: str | None = ...,
     ) -> Session: ...
     @overload
     def chat(
@@ -118,6 +120,7 @@ class Pipeline(AbstractContextManager["Pipeline"], AbstractAsyncContextManager["
         gen_config: GenerationConfig | None = ...,
         *,
         stream_response: Literal[True],
+        adapter_name: str | None = ...,
     ) -> Generator[Response]: ...
     def chat(
         self,
@@ -125,10 +128,11 @@ class Pipeline(AbstractContextManager["Pipeline"], AbstractAsyncContextManager["
         session: Session | None = None,
         gen_config: GenerationConfig | None = None,
         stream_response: bool = False,
+        adapter_name: str | None = None,
     ) -> Session | Generator[Response]:
         """One turn. It joins the session's history once its reply is whole."""
         session = session or Session()
-        deltas = self._turn(prompt, session, gen_config)
+        deltas = self._turn(prompt, session, gen_config, adapter_name)
         if stream_response:
             return deltas
         list(deltas)
@@ -138,13 +142,15 @@ class Pipeline(AbstractContextManager["Pipeline"], AbstractAsyncContextManager["
         """An empty conversation, for a first turn that is streamed."""
         return Session()
 
-    def get_ppl(self, input_ids: str | Iterable[int] | Iterable[str | Iterable[int]]) -> list[float]:
+    def get_ppl(
+        self, input_ids: str | Iterable[int] | Iterable[str | Iterable[int]], adapter_name: str | None = None
+    ) -> list[float]:
         """For each text or list of ids, its mean cross-entropy in nats. `math.exp` gives the perplexity."""
         given: list[Any] = [input_ids] if isinstance(input_ids, str) else _listed(input_ids)
         if given and isinstance(given[0], Integral):
             given = [given]
         texts = [text if isinstance(text, str) else _listed(text) for text in given]
-        with closing(self._thread.stream(partial(batch.score, texts))) as scores:
+        with closing(self._thread.stream(partial(batch.score, texts, adapter_name or ""))) as scores:
             found = dict(tqdm(scores, total=len(texts), unit="text", disable=_hidden(None, len(texts))))
         return [found[index] for index in range(len(texts))]
 
@@ -158,13 +164,15 @@ class Pipeline(AbstractContextManager["Pipeline"], AbstractAsyncContextManager["
     async def __aexit__(self, *error: object) -> None:
         await asyncio.to_thread(self.close)
 
-    def _turn(self, prompt: Turn, session: Session, config: GenerationConfig | None) -> Generator[Response]:
+    def _turn(
+        self, prompt: Turn, session: Session, config: GenerationConfig | None, adapter_name: str | None
+    ) -> Generator[Response]:
         messages = []
         for asked, answer in session.history:
             messages += [_user_turn(self._multimodal, asked), {"role": "assistant", "content": answer}]
         messages.append(_user_turn(self._multimodal, prompt))
         whole = Response()
-        with closing(self.stream_infer(messages, config)) as deltas:
+        with closing(self.stream_infer(messages, config, adapter_name=adapter_name)) as deltas:
             for delta in deltas:
                 if delta.error_message:
                     raise NybbleError(delta.error_message)
@@ -187,8 +195,6 @@ class _Call:
         use_tqdm: bool | None = None,
         adapter_name: str | None = None,
     ) -> None:
-        if adapter_name:
-            raise NybbleError("LoRA adapters are not served; merge one into the model first")
         # To a text model, a tuple of two strings is a batch.
         whole = isinstance(prompts, str) or (_has_images(prompts) and (multimodal or not _all_text(prompts)))
         given: Any = prompts if whole else _listed(prompts)
@@ -196,7 +202,9 @@ class _Call:
         listed = [_with_images(multimodal, prompt) for prompt in ([given] if self._single else given)]
         configs = _configs(gen_config, len(listed))
         self.answers = [Response() for _ in listed]
-        self.work: Work[Response] = partial(batch.generate, listed, configs, do_preprocess)
+        self.work: Work[Response] = partial(
+            batch.generate, listed, configs, do_preprocess, adapter_name or ""
+        )
         self._use_tqdm = use_tqdm
 
     def progress(self) -> tqdm[NoReturn]:

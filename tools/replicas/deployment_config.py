@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any, Self
 
 from ... import NybbleError
-from ...models.checkpoint.source import resolve_model
 from ...models.config import read_config
 from ...models.sharding import split_model
+from ...server.adapters import resolve_served, with_own_adapter
 from ...server.engine.ipc.messages import EngineOptions
+from ...server.generate.names import ModelNames
 from ...server.text.templates.choice import choose_template
 
 
@@ -34,12 +35,18 @@ class DeploymentConfig:
             raise NybbleError("Ray chooses each replica's cards: leave --devices out, and give --tp")
         if serve["ssl_keyfile"] and not serve["ssl_certfile"]:
             raise NybbleError("--ssl-keyfile needs --ssl-certfile")
-        serve["typed_model"], serve["model"] = (
-            serve["model"],
-            _pinned(serve["model"], serve["tp"], serve["hf_overrides"]),
-        )
-        if serve["draft_model"]:
-            serve["draft_model"] = _pinned(serve["draft_model"], serve["tp"], None)
+        typed = serve["typed_model"] = serve["model"]
+        ModelNames([*serve["model_name"], typed], adapters=serve["adapters"] or ())  # which refuses a clash
+        named = with_own_adapter(_options(serve), weights=False)
+        here = resolve_served(named, weights=False, tokenizer=False)
+        split_model(read_config(Path(here.folder), here.hf_overrides, base=here.is_adapted), here.tp)
+        serve["model"] = _pinned(named.folder, here.folder)
+        if named.adapters and here.adapters:
+            serve["adapters"] = {
+                name: _pinned(it, here.adapters[name]) for name, it in named.adapters.items()
+            }
+        if named.draft_model and here.draft_model:
+            serve["draft_model"] = _pinned(named.draft_model, here.draft_model)
         choose_template(serve["chat_template"])
         for name in ("chat_template", "ssl_certfile", "ssl_keyfile"):
             if serve[name] and os.path.isfile(serve[name]):  # noqa: PTH113 (it may be too long for a path)
@@ -48,14 +55,16 @@ class DeploymentConfig:
 
     @property
     def options(self) -> EngineOptions:
-        fields = {name: self.serve[name] for name in EngineOptions.__struct_fields__ if name in self.serve}
-        return EngineOptions(folder=self.serve["model"], **fields)
+        return _options(self.serve)
 
 
-def _pinned(model: str, tp: int, overrides: dict[str, Any] | None) -> str:
+def _options(serve: dict[str, Any]) -> EngineOptions:
+    fields = {name: serve[name] for name in EngineOptions.__struct_fields__ if name in serve}
+    return EngineOptions(folder=serve["model"], **fields)
+
+
+def _pinned(model: str, folder: str) -> str:
     """A name that means the same weights in any working directory, and for a replica that starts later."""
-    folder = resolve_model(model, weights=False, tokenizer=False, overrides=overrides)
-    split_model(read_config(folder, overrides), tp)
     if Path(model).expanduser().exists():
-        return str(folder.absolute())
-    return f"{model.partition('@')[0]}@{folder.name}"  # the hub's cache names a folder after its commit
+        return folder
+    return f"{model.partition('@')[0]}@{Path(folder).name}"  # the hub's cache names a folder after its commit

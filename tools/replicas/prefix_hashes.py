@@ -15,13 +15,14 @@ from typing import Any
 import msgspec
 
 from ...server.api.anthropic.content import BILLING_HEADER
-from ...server.api.openai.aliases import SALTS
+from ...server.api.openai.aliases import ADAPTER_FIELDS, SALTS
 from ...server.api.responses.store import home_of_id
 from ...server.generate.errors import RequestError
 from ...server.http.body import read_object
 
 BLOCK_BYTES = 256  # about a page of tokens
 MAX_HASHES = 4096
+SCOPE_FIELDS = (*SALTS, "model", *ADAPTER_FIELDS)  # adapters share no pages
 OPENING_FIELDS = ("tools", "system", "instructions")  # which come before the messages
 
 
@@ -36,7 +37,7 @@ def prefixes_of(body: bytes, caller: bytes = b"") -> Prefixes:
     """An invalid body has none. The replica reports what is wrong with it."""
     try:
         request = read_object(body)
-        scope = _text([caller, *(request.get(name) or "" for name in SALTS)])
+        scope = _text([caller, *(request.get(name) or "" for name in SCOPE_FIELDS)])
         messages, home = request.get("messages") or request.get("input"), _home(request)
         if isinstance(request.get("input"), str):
             messages = [{"role": "user", "content": request["input"]}]

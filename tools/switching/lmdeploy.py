@@ -16,7 +16,6 @@ TP_ALONE = "nybble splits a model by --tp alone"
 ONE_COMMAND = "run one command for all the nodes, with --tp N --executor ray --ray-address HOST:PORT"
 REPLICAS = "`nybble replicas MODEL --replicas N` starts N servers behind one endpoint (docs/deploy.md)"
 PLANNED = "the memory plan sizes each step"
-LORA = "LoRA adapters are not served; merge one into the model first"
 FROM_TEMPLATE = "the format is found from the chat template"
 
 
@@ -129,7 +128,7 @@ ENGINE = MODEL | {
     "--distributed-executor-backend": FlagRule(_executor),
     "--logprobs-mode": only("raw_logprobs", otherwise="log-probabilities are reported, and never logits"),
     "--rope-scaling-factor": only("0", "0.0", otherwise="set rope_scaling with --hf-overrides"),
-    "--adapters": refused(LORA, "many"),
+    "--adapters": renamed("--adapters", "many"),
     **speculation.LMDEPLOY,
     "--dp": only("1", otherwise=REPLICAS),
     **dict.fromkeys(["--ep", "--cp"], only("1", otherwise=TP_ALONE)),

@@ -9,7 +9,7 @@ from typing import Any
 
 from ... import NybbleError
 from . import speculation
-from .lmdeploy import FROM_TEMPLATE, LORA, ONE_COMMAND, PLANNED, REPLICAS, TP_ALONE
+from .lmdeploy import FROM_TEMPLATE, ONE_COMMAND, PLANNED, REPLICAS, TP_ALONE
 from .rules import CommandLine, FlagRule, Takes, json_object, needless, off, only, refused, renamed
 
 PORT = 8000
@@ -138,6 +138,26 @@ def _pooler(value: str, line: CommandLine) -> None:
             raise NybbleError("only pooling_type can be set, and embeddings are always normalised")
 
 
+def _lora_modules(value: str, line: CommandLine) -> None:
+    """Each is NAME=PATH or a JSON object, and commas have joined them."""
+    if not value.lstrip().startswith("{") and ",{" not in value:
+        line.options.append(f"--adapters={value}")
+        return
+    while value := value.lstrip(", "):
+        if value.startswith("{"):
+            try:
+                module, end = json.JSONDecoder().raw_decode(value)
+            except (ValueError, RecursionError):
+                module, end = {}, 0
+            name, path = module.get("name"), module.get("path")
+            if not (isinstance(name, str) and isinstance(path, str)) or set(name) & {*"=,"}:
+                raise NybbleError('expected {"name": ..., "path": ...}, with no = or comma in the name')
+            item, value = f"{name}={path}", value[end:]
+        else:
+            item, _, value = value.partition(",")
+        line.options.append(f"--adapters={item}")
+
+
 def _formats(value: str, line: CommandLine) -> str:
     changing = ("disable_any_whitespace", "disable_additional_properties", "enable_in_reasoning")
     if key := next(filter(json_object(value).get, changing), None):
@@ -177,13 +197,10 @@ _MODEL = {
     ),
     **_no_effect(FILES, "--model-loader-extra-config --max-parallel-loading-workers", "--use-tqdm-on-load"),
     **_no_effect("a request gives its own `seed`", "--seed"),
-    **_no_effect("it tunes LoRA, which is off", "--max-loras --max-lora-rank --max-cpu-loras --lora-dtype"),
     "--max-logprobs": only(*map(str, range(21)), notice="the limit is 20", otherwise="the limit is 20"),
     **_each(
         "--tokenizer --tokenizer-revision --hf-config-path", refused("put those files in MODEL's folder")
     ),
-    "--enable-lora": off(LORA),
-    "--lora-modules": refused(LORA, "many"),
     "--disable-sliding-window": off("a model's windows are always applied"),
     "--skip-tokenizer-init": off("the tokenizer is always loaded"),
     "--enable-prompt-embeds": off("a prompt is text, ids or pictures"),
@@ -191,6 +208,23 @@ _MODEL = {
     "--logits-processors": refused("no plug-ins are run", "many"),
     "--mm-processor-kwargs": only("{}", otherwise="--max-image-tokens limits a picture's size"),
     "--allowed-local-media-path": refused("the server reads no files for a client; send a data: URL"),
+}
+_LORA = {
+    "--lora-modules": FlagRule(_lora_modules, "many"),
+    "--max-loras": renamed("--adapter-slots"),
+    "--enable-lora": needless("adapters are given at the start, by --lora-modules or --adapters", "switch"),
+    "--max-cpu-loras": needless("the host keeps every adapter"),
+    "--lora-dtype": needless("adapters have the activations' type, and their sums are in float32"),
+    **_no_effect("slots are sized for the adapters that are given", "--max-lora-rank --max-expert-lora-rank"),
+    **_no_effect(KERNELS, "--lora-split-k-reduction", "--specialize-active-lora"),
+    "--fully-sharded-loras": needless("an adapter is split as its matrix is", "switch"),
+    "--lora-target-modules": refused("an adapter is applied to all its targets", "many"),
+    "--default-mm-loras": refused("a request chooses its adapter by `model`"),
+    **_each(
+        "--enable-tower-connector-lora --enable-lora-embedding-modules --enable-mixed-moe-lora-format "
+        "--enable-moe-shared-loras",
+        off("encoders, embeddings and routed experts are not adapted"),
+    ),
 }
 _MEMORY = {
     **_each("--gpu-memory-utilization --device-memory-utilization", renamed("--gpu-memory-share")),
@@ -303,4 +337,4 @@ _FRONT = {
     "--ssl-cert-reqs": only("0", otherwise="put a reverse proxy in front to check clients' certificates"),
     "--otlp-traces-endpoint": refused("there are no traces, only /metrics and the log"),
 }
-SERVE = _MODEL | _MEMORY | _KERNELS | _RANKS | _FRONT
+SERVE = _MODEL | _LORA | _MEMORY | _KERNELS | _RANKS | _FRONT

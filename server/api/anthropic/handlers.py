@@ -23,7 +23,8 @@ async def create_message(llm: AsyncLLM, body: Json, context: RequestContext) -> 
     streams, omits = fields.stream, fields.thinking is not None and fields.thinking.display == "omitted"
     del fields  # or a waiting request would hold its messages once more
     output = await llm.generate(request, context)
-    writer = MessageWriter(output, llm.names[0], request.max_tokens or 0, request.stops, omits_thinking=omits)
+    model, limit = output.model.name, request.max_tokens or 0
+    writer = MessageWriter(output, model, limit, request.stops, omits_thinking=omits)
     return writer.stream if streams else writer.whole()
 
 

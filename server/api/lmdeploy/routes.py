@@ -115,6 +115,7 @@ async def get_ppl(llm: AsyncLLM, body: Json, context: RequestContext) -> Result:
     fields = await llm.parse(lambda: read_fields(llm, body, PplRequest), context)
     request = GenerationRequest(
         inputs=[fields.input],
+        model=fields.model,
         add_special_tokens=fields.add_special_tokens,
         max_tokens=0,
         score_prompt=True,

@@ -83,11 +83,14 @@ def _structured(name: str) -> dict[str, Alias]:
 
 
 LIMITS = ("max_new_tokens", "max_output_tokens", "n_predict")
+ADAPTER_FIELDS = ("adapter_name", "lora_path")  # LMDeploy's and SGLang's ways to name an adapter
+NoNames = Annotated[list[str], Meta(max_length=0)]
 SALTS = ("cache_salt", "extra_key")
 
 # One of our own names is here if it has more forms than its type.
 ALIASES = {
     **dict.fromkeys(LIMITS, Alias(Limit, lambda count: {"max_tokens": count if count >= 0 else None})),
+    **dict.fromkeys(ADAPTER_FIELDS, Alias(str | NoNames, lambda name: {"adapter_name": name or None})),
     **_renamed("random_seed sampling_seed", "seed"),
     **_renamed("repeat_penalty", "repetition_penalty"),
     **_renamed("return_tokens", "return_token_ids"),

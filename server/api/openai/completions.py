@@ -51,7 +51,7 @@ async def _answer(llm: AsyncLLM, body: Json, context: RequestContext, shape: typ
     prepared = output.request
     choices = ChatChoices if prepared.is_chat else TextChoices
     formatter = choices(prepared.vocabulary.pieces, logprobs=request.logprobs, token_ids=token_ids)
-    writer = CompletionWriter(output, formatter, llm.names[0], options)
+    writer = CompletionWriter(output, formatter, output.model.name, options)
     return writer.stream if streams else writer.whole(max_tokens, prompt_logprobs)
 
 

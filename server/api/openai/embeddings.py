@@ -46,6 +46,7 @@ class EmbeddingRequest(msgspec.Struct, kw_only=True):
             raise RequestError(f"`input` may have {MAX_EMBEDDINGS} items. Split it.", param="input")
         return GenerationRequest(
             inputs=inputs,
+            model=self.model,
             embed=True,
             max_tokens=0,
             add_special_tokens=self.add_special_tokens,
@@ -84,10 +85,10 @@ async def embed(llm: AsyncLLM, body: Json, context: RequestContext) -> Result:
         return request, fields.dimensions, fields.encoding_format == "base64"
 
     request, dimensions, as_base64 = await llm.parse(read, context)
-    return _reply(await llm.generate(request, context), llm.names[0], dimensions, as_base64)
+    return _reply(await llm.generate(request, context), dimensions, as_base64)
 
 
-async def _reply(output: OutputStream, model: str, dimensions: int | None, as_base64: bool) -> Fragments:
+async def _reply(output: OutputStream, dimensions: int | None, as_base64: bool) -> Fragments:
     items: list[Fragments] = []
     for index, pooled in enumerate(await output.embeddings()):
         vector = np.frombuffer(pooled, np.float32)[:dimensions].astype(np.float64)
@@ -106,4 +107,4 @@ async def _reply(output: OutputStream, model: str, dimensions: int | None, as_ba
             await output.pace()
     gaps: list[Any] = [GAP] * len(items)
     usage = EmbeddingUsage(output.request.prompt_tokens, output.request.prompt_tokens)
-    return splice(EmbeddingList(data=gaps, model=model, usage=usage), items)
+    return splice(EmbeddingList(data=gaps, model=output.model.name, usage=usage), items)

@@ -42,8 +42,13 @@ def read_fields(llm: AsyncLLM, body: Json, shape: type[_Fields], **renamed: str)
     for name in sent_as:
         if name not in shape.__struct_fields__:
             check_unsupported(name, fields[name], request, sent_as[name])
-    llm.check_name(fields.get("model", ""))
-    return request
+    model = llm.models.find(fields.get("model", ""))
+    if "adapter_name" not in fields:
+        return request
+    adapter = llm.models.find(fields["adapter_name"], given := sent_as["adapter_name"])
+    if model not in (llm.models.default, adapter):
+        raise RequestError(f"`model` and `{given}` disagree. Send one.", param=given)
+    return msgspec.structs.replace(request, model=adapter.name)
 
 
 def _canonical(

@@ -18,6 +18,7 @@ class ModelCard(msgspec.Struct, kw_only=True):
     created: int
     owned_by: str = "nybble"
     max_model_len: int
+    parent: str | UnsetType = UNSET  # of an adapter: its base model
     input_modalities: list[str] | UnsetType = UNSET  # of a vision model
 
 
@@ -27,16 +28,23 @@ class ModelList(msgspec.Struct, kw_only=True):
 
 
 async def list_models(llm: AsyncLLM, path: Json, context: RequestContext) -> ModelList:
-    """List the model's names"""
-    return ModelList(data=[_card(llm, name) for name in llm.names])
+    """List the model's names, and then its adapters"""
+    return ModelList(data=[_card(llm, name) for name in (*llm.names, *llm.models.adapters)])
 
 
 async def get_model(llm: AsyncLLM, path: Json, context: RequestContext) -> ModelCard:
-    """Describe the model"""
-    llm.check_name(path["model"])
+    """Describe the model, or an adapter"""
+    llm.models.find(path["model"])
     return _card(llm, path["model"])
 
 
 def _card(llm: AsyncLLM, name: str) -> ModelCard:
     modalities = ["text", "image"] if llm.processor.is_multimodal else UNSET
-    return ModelCard(id=name, created=llm.created, max_model_len=llm.session_len, input_modalities=modalities)
+    parent = llm.names[0] if name in llm.models.adapters else UNSET
+    return ModelCard(
+        id=name,
+        created=llm.created,
+        max_model_len=llm.session_len,
+        parent=parent,
+        input_modalities=modalities,
+    )

@@ -67,6 +67,7 @@ class GenerationFields(SamplingParams, kw_only=True):
         except ValueError:
             raise RequestError("The keys of `logit_bias` must be token ids.", param="logit_bias") from None
         return GenerationRequest(
+            model=self.model,
             sampling=sampling,
             logit_bias=biases,
             constraint=constraint_of(self.response_format, self.guided_whitespace_pattern),

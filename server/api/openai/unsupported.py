@@ -95,7 +95,7 @@ _PROMPT = {
     **_rules("min_dynamic_patch", 1, matters=has_images),
 }
 _MODEL = {
-    **_everywhere("adapter_name lora_path lora", "", [], remedy="Merge the adapter first."),
+    **_everywhere("lora", "", [], remedy="Give one adapter's name as `model`."),
     **_rules("audio moderation web_search_options"),
     **_rules("modalities", ["text"]),
     **_rules("vllm_xargs custom_params kv_transfer_params doc_split_options sampling_params", {}),

@@ -145,9 +145,8 @@ class Responses:
         repeated = {name: getattr(fields, name) for name in _REPEATED}
         repeated |= {name: msgspec.Raw(encode(getattr(fields, name))) for name in _REPEATED_AS_JSON}
         id, now = self._store.new_id(), int(time.time())
-        return ResponseObject(
-            id=id, created_at=now, model=llm.names[0], max_output_tokens=fields.limit, **repeated
-        )
+        model = llm.models.find(fields.model).name
+        return ResponseObject(id=id, created_at=now, model=model, max_output_tokens=fields.limit, **repeated)
 
 
 def _items_of(stored: StoredResponse) -> list[InputItem]:

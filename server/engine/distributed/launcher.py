@@ -36,7 +36,8 @@ class LinkError(NybbleError):
 
 
 def start_ranks(options: EngineOptions, known_tokens: Callable[[], int | None]) -> tuple[RankGroup, Ready]:
-    split_model(read_config(Path(options.folder), options.hf_overrides), options.tp)  # to fail early
+    config = read_config(Path(options.folder), options.hf_overrides, base=options.is_adapted)
+    split_model(config, options.tp)  # to fail early
     device, spawn = _choose_device(options)
     known = known_tokens() or options.known_tokens
     options = msgspec.structs.replace(options, device=device, known_tokens=known)

@@ -78,6 +78,11 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True):
         """The GPU of each rank."""
         return self.devices or tuple(range(self.tp))
 
+    @property
+    def is_adapted(self) -> bool:
+        """Whether MODEL came with an adapter, which `folder` may then hold."""
+        return OWN_ADAPTER in (self.adapters or ())
+
 
 class TokenBytes(msgspec.Struct, frozen=True):
     """The second message, or None in its place: the bytes of each token. Grammars need them."""

@@ -10,6 +10,7 @@ from ....gpu.formats.w8a8 import W8A8
 from ....models.checkpoint.metadata import WeightMetadata
 from ....models.checkpoint.quantization import Quantization, check_model_format
 from ....models.checkpoint.reader import open_weights
+from ....models.checkpoint.tensor_files import has_weights
 from ....models.config import ModelConfig, for_images, for_session, for_task, read_config
 from ....models.weights import ModelWeights
 from ..ipc.messages import EngineOptions
@@ -17,7 +18,8 @@ from .draft import about_the_draft, draft_source
 
 
 def config_of(options: EngineOptions) -> ModelConfig:
-    config = for_session(read_config(Path(options.folder), options.hf_overrides), options.session_len)
+    config = read_config(Path(options.folder), options.hf_overrides, base=options.is_adapted)
+    config = for_session(config, options.session_len)
     check_model_format(options.model_format, config.quantization)
     config = for_task(config, Path(options.folder), options.task, options.pooling)
     return for_images(config, options.max_image_tokens)
@@ -26,7 +28,7 @@ def config_of(options: EngineOptions) -> ModelConfig:
 def metadata_of(options: EngineOptions, config: ModelConfig) -> ModelWeights:
     """From the tensors' headers if they are at hand, which show any layer that was left unquantized."""
     folder = Path(options.folder)
-    if options.random_weights or not any([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]):
+    if options.random_weights or not has_weights(folder):
         return WeightMetadata(config, config.tied_embeddings)
     return open_weights(folder, config).metadata()
 

@@ -38,7 +38,7 @@ def draft_source(options: EngineOptions, config: ModelConfig) -> DraftSource | N
         return None
     if config.pooling:
         raise NybbleError("an embedding model generates nothing: leave --speculate and --draft-model out")
-    own = replace(options, speculate="off", draft_model=None, draft_tokens=None)
+    own = replace(options, speculate="off", draft_model=None, draft_tokens=None, adapters=None)
     if not options.draft_model:  # one layer's cache is small, and unpacked it needs no statistics
         return DraftSource(replace(own, kv_cache="auto"), draft_layer_of(config))
     with about_the_draft(options):
@@ -56,8 +56,9 @@ def with_draft_fetched(
     _check_flags(options)
     if not (options.draft_model or options.speculate == "mtp"):
         return options
-    folder = resolve_model(options.folder, weights=False, cache=cache, overrides=options.hf_overrides)
-    config, name = read_config(folder, options.hf_overrides), options.draft_model
+    overrides, base = options.hf_overrides, options.is_adapted
+    folder = resolve_model(options.folder, weights=False, cache=cache, overrides=overrides, base=base)
+    config, name = read_config(folder, overrides, base=base), options.draft_model
     if name:
         with about_the_draft(options):
             _refuse_other_drafters("" if Path(name).exists() else name.rpartition("/")[2])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable
 from contextlib import nullcontext
+from itertools import product
 
 from ....gpu.backend import Backend
 from ....gpu.device import KernelNeeds, MatmulUse
@@ -19,6 +20,7 @@ from ....models.decoder import Decoder
 from ....models.matmul_uses import matmul_uses
 from ....models.weights import ModelWeights
 from ..distributed.process_group import ProcessGroup
+from ..request import SlottedAdapter
 from ..runner import Runner, buckets
 
 log = logging.getLogger(__name__)
@@ -116,9 +118,10 @@ def _trial_steps(runner: Runner, thorough: bool) -> list[bytes]:
         trials.append((rows, samples, Sampling()))
 
     results = []
-    for index, (rows, samples, sampling) in enumerate(trials):
+    adapters = [None, SlottedAdapter(0, 0)] if limits.adapters else [None]
+    for index, ((rows, samples, sampling), adapter) in enumerate(product(trials, adapters)):
         prompt = [(index + 7 * row) % runner.decoder.config.vocab_size for row in range(rows)]
-        runner.admit(0, prompt, rows, (), sampling)
+        runner.admit(0, prompt, rows, (), sampling, adapter=adapter)
         got = runner.submit([Span(0, 0, rows, samples, new_pages=(0,))]).result()
         results.append(got["token"].tobytes() + got["logprob"].tobytes())
     if limits.drafts and min(limits.session_len, limits.step_samples) > 2:

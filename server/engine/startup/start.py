@@ -25,6 +25,7 @@ from ..distributed.process_group import ONE_RANK, ProcessGroup
 from ..drafter import Draft
 from ..ipc.messages import EngineOptions, Ready
 from ..runner import Runner
+from .adapters import load_adapters, open_adapters
 from .checkpoint import config_of
 from .draft import about_the_draft, draft_source
 from .invariance_check import check_invariance
@@ -58,6 +59,7 @@ def start_runner(
     if options.tp != group.size:
         raise NybbleError(f"--tp is {options.tp}, and this command runs on one device: leave --tp out")
     config = config_of(options)
+    adapters = open_adapters(options, config)
     weights, source = _open(options, config), draft_source(options, config)
     with about_the_draft(options):
         draft_weights = _open(*source) if source else None
@@ -68,7 +70,7 @@ def start_runner(
         finished("device")
 
         draft_metadata = draft_weights.metadata() if draft_weights else None
-        planner, plan = reserve(backend, options, config, weights.metadata(), group, draft_metadata)
+        planner, plan = reserve(backend, options, config, weights.metadata(), group, draft_metadata, adapters)
         finished("plan")
 
         needs, memory = planner.needs(group.rank, plan.limits), plan.ranks[group.rank]
@@ -85,6 +87,7 @@ def start_runner(
         loaded = LoadedModel(device, weights, shard, embedding_on_host=plan.embedding_on_host)
         images = _load_encoder(device, config, weights)
         decoder = Decoder(device, loaded, planner.tensor_parallel(collective))
+        resident = load_adapters(decoder, weights, adapters, plan.limits)
         finished("weights")
 
         # The kernels are checked and tuned before the pool takes the memory that this needs.
@@ -106,7 +109,9 @@ def start_runner(
         known = min(known_tokens() or options.known_tokens or config.vocab_size, config.vocab_size)
         is_layer = not options.draft_model
         drafts = Draft(draft, draft_kv.formats(limits.session_len), is_layer) if draft and draft_kv else None
-        runner = Runner(decoder, limits, known, kv.formats(limits.session_len), images, draft=drafts)
+        runner = Runner(
+            decoder, limits, known, kv.formats(limits.session_len), images, resident, draft=drafts
+        )
         finished("KV pool")
 
         self_check.capture_graphs(runner)
@@ -119,7 +124,8 @@ def start_runner(
     summary = _summary(runner, options, plan, cache)
     seconds = options.step_timeout or backend.profile.step_seconds
     pages, caches = limits.pool_tokens // PAGE_TOKENS, options.prefix_cache and config.pooling != "mean"
-    return runner, Ready(limits.session_len, config.vocab_size, summary, pages, seconds, bool(images), caches)
+    has = bool(images), caches, limits.adapter_slots
+    return runner, Ready(limits.session_len, config.vocab_size, summary, pages, seconds, *has)
 
 
 def backend_for(options: EngineOptions, index: int = 0) -> Backend:
@@ -174,11 +180,15 @@ def _summary(runner: Runner, options: EngineOptions, plan: MemoryPlan, cache: st
     if limits.recurrent:
         size = gib((limits.slots + limits.snapshots) * decoder.state_bytes)
         states = f"{limits.slots} recurrent states and {limits.snapshots} snapshots ({size}{each}); "
+    adapters = ""
+    if count := limits.adapters:
+        size = gib(plan.ranks[0].adapters)
+        adapters = f"; {count} adapter{'s' * (count > 1)}, {limits.adapter_slots} at once ({size}{each})"
     return (
         f"{ranks}{device.description}, {stored}{device.dtype.name}, "
         f"KV pool of {limits.pool_tokens} tokens{windows} ({pool}{each}) in {cache}; {states}"
         f"sessions of {limits.session_len}, batches of {limits.slots}{reduced}"
         f"{', embedding on the host' if plan.embedding_on_host else ''}{drafts}"
         f"{f'; embeddings by {decoder.config.pooling} pooling' if decoder.config.pooling else ''}"
-        f"{'; batch-invariant' if options.batch_invariant else ''}"
+        f"{adapters}{'; batch-invariant' if options.batch_invariant else ''}"
     )

@@ -15,8 +15,12 @@ from nybble import NybbleError
 from nybble.models.checkpoint.reader import open_weights
 from nybble.models.checkpoint.source import resolve_model
 from nybble.models.config import read_config
+from nybble.server.adapters import resolve_served
+from nybble.server.engine.distributed.cluster.fingerprint import ModelFingerprint
+from nybble.server.engine.ipc.messages import OWN_ADAPTER, EngineOptions
 from nybble.tools.cli import nybble
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
+from support.adapters import write_adapter
 
 NAME, COMMIT = "someone/tiny", "c0" * 20
 NEEDED = {"config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"}
@@ -175,14 +179,33 @@ def test_a_mistyped_path_is_not_sent_to_the_hub(hub, name):
     assert not hub.sent
 
 
-@pytest.mark.parametrize("command", ["chat", "plan", "convert", "quantize", "calibrate", "eval"])
+@pytest.mark.parametrize("command", ["convert", "quantize", "calibrate"])
 def test_weights_with_an_adapter_beside_them_are_refused(hub, command):
-    (adapter := write_checkpoint(hub.folder) / "adapter_config.json").write_text('{"peft_type": "LORA"}')
-    flags = {"quantize": "--work-dir out", "calibrate": "--work-dir out", "eval": f"--text {adapter}"}
+    (write_checkpoint(hub.folder) / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    flags = {"quantize": "--work-dir out", "calibrate": "--work-dir out"}
     for name in (NAME, str(hub.folder)):
         result = CliRunner().invoke(nybble, [command, name, *flags.get(command, "").split()])
         assert result.exit_code == 1 and "holds an adapter" in result.output, result.output
     assert "model.safetensors" not in hub.sent
+
+
+def test_an_adapter_on_the_hub_is_served_over_the_base_that_it_names(hub, tmp_path):
+    base = write_checkpoint(tmp_path / "base", num_hidden_layers=1)
+    write_adapter(hub.folder, base, base_model_name_or_path=str(base))
+    shutil.copy(base / "config.json", hub.folder)  # as some trainers do
+    found = resolve_served(EngineOptions(folder=NAME, adapters={"again": f"{NAME}@v1.0"}))
+    assert found.folder == str(base) and list(found.adapters) == [OWN_ADAPTER, "again"]
+    assert all(Path(each, "adapter_model.safetensors").exists() for each in found.adapters.values())
+
+
+def test_a_hub_model_with_an_adapter_beside_it_is_both_and_is_found_again_on_a_node(hub):
+    write_adapter(hub.folder, write_checkpoint(hub.folder, num_hidden_layers=1))
+    found = resolve_served(EngineOptions(folder=NAME))
+    assert found.adapters == {OWN_ADAPTER: found.folder}
+    for adapter, file in ((False, "model.safetensors"), (True, "adapter_model.safetensors")):
+        fingerprint = ModelFingerprint.of(Path(found.folder), weights=not adapter, adapter=adapter)
+        shutil.rmtree(constants.HF_HUB_CACHE)
+        assert (fingerprint.locate() / file).exists()
 
 
 @pytest.mark.parametrize("whole", [True, False])

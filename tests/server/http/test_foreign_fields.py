@@ -147,8 +147,6 @@ async def test_reasoning_can_be_left_out_or_left_in_the_content(
 
 # A value that changes an answer elsewhere, and one that does not.
 REFUSED = {
-    "adapter_name": ("pirate", ""),
-    "lora_path": ("pirate", None),
     "lora": ([{"id": 0, "scale": 1}], []),
     "typical_p": (0.9, 1.0),
     "mirostat": (2, 0),
@@ -232,7 +230,7 @@ async def test_fields_that_change_no_answer_are_still_accepted(asked, post):
         ("/v1/completions", COMPLETION | {"cache_salt": "x" * 1025}, "cache_salt", "<= 1024"),
         ("/v1/completions", COMPLETION | {"priority": 2**63}, "priority", "<="),
         ("/generate", COMPLETION | {"logprobs": 2}, "logprobs", "Use /v1/completions"),
-        ("/get_ppl", {"input": "XY", "adapter_name": "a"}, "adapter_name", "not supported"),
+        ("/get_ppl", {"input": "XY", "lora": [{"id": 0}]}, "lora", "not supported"),
         ("/tokenize", COMPLETION | {"system": "S"}, "system", "goes with `messages`"),
         ("/tokenize", COMPLETION | {"parse_special": False}, "parse_special", "not supported"),
         (

@@ -479,3 +479,21 @@ async def test_a_reload_keeps_the_images_that_fit_and_names_the_rest(page, seein
     await ask(page, "")
     *_, last = [engine.started.get_nowait() for _ in range(3)]
     assert last.request.tiles[-1].pixels == images["new.png"].tobytes()
+
+
+async def test_an_adapter_is_chosen_from_a_menu_and_is_never_swapped_for_the_base(page, client, engine):
+    assert await page.value("$('#adapter').hidden")
+    base = client.server.llm
+    client.server.llm = AsyncLLM(base.names, base.processor, engine, adapters=["sql", "poet"])
+    await page.open(client.url)
+    await page.until("$('#adapter').options.length == 3 && !$('#adapter').hidden")
+    await page.value("[$('#adapter').value = 'poet', $('#adapter').dispatchEvent(new Event('change'))]")
+    await page.open(client.url)
+    await page.until("$('#adapter').value == 'poet'")
+    await page.type("#message", "Hi" + ENTER)
+    assert (await engine.started.get()).request.adapter == 1
+    await page.until(DONE)
+    client.server.llm = base
+    await page.type("#message", "Hi" + ENTER)
+    await page.until("$('#problem').textContent.includes('poet')")
+    assert engine.started.empty()

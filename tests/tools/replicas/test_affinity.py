@@ -118,3 +118,9 @@ def test_long_requests_have_a_bounded_number_of_hashes():
 )
 def test_an_invalid_body_has_no_hashes(body):
     assert prefixes_of(body) == Prefixes()
+
+
+@pytest.mark.parametrize("field", ["model", "adapter_name", "lora_path"])
+def test_requests_for_different_adapters_share_no_prefix(field):
+    first, second = (prefixes_of(json.dumps({"messages": [SYSTEM], field: it}).encode()) for it in "ab")
+    assert first.hashes and set(first.hashes).isdisjoint(second.hashes)

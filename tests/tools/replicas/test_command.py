@@ -14,7 +14,7 @@ from nybble.tools.bench.conversations import Turn
 from nybble.tools.bench.routing import row
 from nybble.tools.cli import nybble
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
-from nybble.tools.replicas import command, deployment_config
+from nybble.tools.replicas import command
 from nybble.tools.replicas.deployment_config import DeploymentConfig
 from nybble.tools.replicas.merging import merged_metrics
 from nybble.tools.replicas.parameters import api_keys_from_environment
@@ -54,7 +54,7 @@ def test_a_relative_folder_is_found_from_elsewhere_and_keeps_its_name(folder, mo
 
 def test_a_hub_model_is_pinned_to_its_commit(tmp_path, monkeypatch):
     snapshot = write_checkpoint(tmp_path / ("a" * 40))
-    monkeypatch.setattr(deployment_config, "resolve_model", lambda name, **wanted: snapshot)
+    monkeypatch.setattr("nybble.models.checkpoint.source.download", lambda *wanted, **more: snapshot)
     config = DeploymentConfig.of(**command.replicas.make_context("", ["some/one@main"]).params)
     assert (config.serve["model"], config.serve["typed_model"]) == (
         f"some/one@{'a' * 40}",

@@ -121,7 +121,6 @@ def test_what_comes_from_the_environment_or_goes_there(monkeypatch):
         ("serve api_server M --quant-policy 42", "--quant-policy '42' cannot be honoured"),
         ("serve api_server M --cache-max-entry-count nan", "above 0 and below 1"),
         ("serve api_server M --cache-max-entry-count 1", "above 0 and below 1"),
-        ("serve api_server M --adapters a=b c=d", "LoRA"),
         ("serve api_server M --dp 2", "nybble replicas MODEL"),
         ("serve api_server M --ep 2", "--tp alone"),
         ("serve api_server M --nnodes 2", "--executor ray"),

@@ -131,12 +131,10 @@ def test_bad_config_files(tmp_path, text, words):
 
 
 def test_all_that_cannot_be_honoured_is_named_at_once():
-    line = (
-        "serve M -dp 8 --enable-lora --made-up 1 2 --kv-cache-dtype q --speculative-config.method eagle -tp 2"
-    )
+    line = "serve M -dp 8 --uds s --made-up 1 2 --kv-cache-dtype q --speculative-config.method eagle -tp 2"
     result = CliRunner().invoke(nybble, line.split())
     named = re.findall(r"(?m)^(?:Error: )?(?:There is no flag )?(-[\w-]+)", result.stderr)
-    assert sorted(named) == ["--enable-lora", "--kv-cache-dtype", "--made-up", "--speculative-config", "-dp"]
+    assert sorted(named) == ["--kv-cache-dtype", "--made-up", "--speculative-config", "--uds", "-dp"]
 
 
 def test_a_setting_that_changes_answers_does_not_pass_for_tuning():
@@ -176,7 +174,9 @@ def test_a_suggestion_is_never_a_flag_that_is_refused():
         for name in found.split(" or ")
     }
     assert (
-        {"--lora-modules", "--uds"} < refused and "--max-model-len" in suggested and not suggested & refused
+        {"--logits-processors", "--uds"} < refused
+        and "--max-model-len" in suggested
+        and not suggested & refused
     )
 
 

@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Self
 
 from ..... import NybbleError
+from .....models.adapters.source import WEIGHT_FILES as ADAPTER_FILES
+from .....models.adapters.source import resolve_adapter
 from .....models.checkpoint.model_files import CONFIG_FILES
 from .....models.checkpoint.source import resolve_model
 
@@ -19,36 +21,38 @@ WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
 
 @dataclass(frozen=True, slots=True)
 class ModelFingerprint:
-    """Identifies the model that the engine has."""
+    """Identifies the model that the engine has, or one of its LoRA adapters."""
 
     folder: Path
     weights: bool  # whether they are needed
     digests: dict[str, bytes] | None  # None for a hub model, which its commit identifies
+    adapter: bool = False
 
     @classmethod
-    def of(cls, folder: Path, *, weights: bool) -> Self:
+    def of(cls, folder: Path, *, weights: bool, adapter: bool = False) -> Self:
         folder = folder.absolute()
-        return cls(folder, weights, None if SNAPSHOT.fullmatch(str(folder)) else _digests(folder, weights))
+        digests = None if SNAPSHOT.fullmatch(str(folder)) else _digests(folder, weights, adapter)
+        return cls(folder, weights, digests, adapter)
 
     def locate(self) -> Path:
         """A hub model is fetched at the same commit. A folder must be at the same path, with equal files."""
         if hub := SNAPSHOT.fullmatch(str(self.folder)):
-            return resolve_model(
-                f"{hub['owner']}/{hub['name']}@{self.folder.name}",
-                weights=self.weights,
-                cache=hub["cache"] if self.folder.is_dir() else None,
-            )
+            name = f"{hub['owner']}/{hub['name']}@{self.folder.name}"
+            cache = hub["cache"] if self.folder.is_dir() else None
+            if self.adapter:
+                return resolve_adapter(name, cache=cache)
+            return resolve_model(name, weights=self.weights, cache=cache, base=True)
         advice = "Copy or mount the model at that path on every node, or name it by its hub id"
         if not self.folder.is_dir():
             raise NybbleError(f"there is no folder {self.folder}. {advice}")
-        found, expected = _digests(self.folder, self.weights), self.digests or {}
+        found, expected = _digests(self.folder, self.weights, self.adapter), self.digests or {}
         if differing := sorted(name for name in found | expected if found.get(name) != expected.get(name)):
             raise NybbleError(f"{self.folder} differs from the original, first in {differing[0]}. {advice}")
         return self.folder
 
 
-def _digests(folder: Path, weights: bool) -> dict[str, bytes]:
-    patterns = [*CONFIG_FILES, *(WEIGHT_FILES if weights else ())]
+def _digests(folder: Path, weights: bool, adapter: bool) -> dict[str, bytes]:
+    patterns = [*CONFIG_FILES, *(WEIGHT_FILES if weights else ()), *(ADAPTER_FILES if adapter else ())]
     try:
         paths = [path for pattern in patterns for path in folder.glob(pattern)]
         with ThreadPoolExecutor() as threads:

@@ -104,6 +104,7 @@ def _start(options: EngineOptions, overrides: Mapping[str, str], group: Any) -> 
     actors, placements = _place_actors(options, group, own_node)
     find = partial(_find_model, weights=not options.random_weights, actors=actors, placements=placements)
     folders, drafts = find(options.folder), find(options.draft_model) if options.draft_model else {}
+    adapters = {name: find(it, weights=False, adapter=True) for name, it in (options.adapters or {}).items()}
 
     nodes = [placement.node for placement in placements]
     listener = Gate(layout.listen_address(ray.util.get_node_ip_address(), [own_node, *nodes]))
@@ -116,7 +117,10 @@ def _start(options: EngineOptions, overrides: Mapping[str, str], group: Any) -> 
     gpus = layout.gpu_indices(placements)
     for rank, placement in enumerate(placements):
         folder, draft = folders[placement.node], drafts.get(placement.node)
-        theirs = msgspec.structs.replace(options, folder=folder, draft_model=draft, devices=gpus)
+        own = {name: found[placement.node] for name, found in adapters.items()} or None
+        theirs = msgspec.structs.replace(
+            options, folder=folder, draft_model=draft, adapters=own, devices=gpus
+        )
         config = RankConfig(theirs, rank, layout.listen_address(placement.host, nodes))
         processes.append(RayRank(config, sockets[2 * rank : 2 * rank + 2], placement, actors[rank], group))
     counts = Counter(map(str, placements))
@@ -147,10 +151,15 @@ def _place_actors(options: EngineOptions, group: Any, own_node: str) -> tuple[li
 
 
 def _find_model(
-    folder: str, *, weights: bool, actors: Sequence[Any], placements: Sequence[RankPlacement]
+    folder: str,
+    *,
+    weights: bool,
+    actors: Sequence[Any],
+    placements: Sequence[RankPlacement],
+    adapter: bool = False,
 ) -> dict[str, str]:
     """The model's folder on each node that has a rank. A download has no deadline."""
-    model = ModelFingerprint.of(Path(folder), weights=weights)
+    model = ModelFingerprint.of(Path(folder), weights=weights, adapter=adapter)
     rank_of_node = {placement.node: rank for rank, placement in enumerate(placements)}
     calls = [actors[rank].locate_model.remote(model) for rank in rank_of_node.values()]
     folders = _results(calls, [placements[rank] for rank in rank_of_node.values()])

@@ -29,6 +29,7 @@ def shortfall(plan: MemoryPlan) -> str:
     windows = 0 if plan.limits.all_windowed else worst.window_pool
     parts = [
         f"{gib(worst.weights)} of weights",
+        *([f"{gib(worst.adapters)} of adapter slots"] if worst.adapters else []),
         f"{gib(worst.workspace)} of workspace",
         *([f"{gib(worst.overhead)} of overhead"] if worst.overhead else []),
         f"{gib(worst.kv - windows)} for {plan.limits.pool_tokens} tokens of KV",
@@ -58,6 +59,8 @@ def suggestions(planner: Planner, plan: MemoryPlan) -> list[str]:
     if asked_slots := options.max_batch_size:
         sizes = sorted({asked_slots - excess, 64, 8, 1}, reverse=True)
         kinds.append([{"max_batch_size": size} for size in sizes if 0 < size < asked_slots])
+    if options.adapter_slots and (held := plan.limits.adapter_slots) > 1:
+        kinds.append([{"adapter_slots": held >> halvings} for halvings in range(1, held.bit_length())])
     if options.snapshots:
         kinds.append([{"snapshots": max(options.snapshots - excess, 0)}])
     if (vision := planner.config.vision) and vision.dynamic:
@@ -83,7 +86,11 @@ def fits_in_4_bits(planner: Planner) -> bool:
     if not planner.config.quantization:
         with suppress(NybbleError):  # such as widths that no group divides
             config, metadata = as_quantized(planner.options, planner.config, planner.metadata, bits=4)
-            return Planner(planner.options, config, metadata, planner.infos).plan().fits
+            return (
+                Planner(planner.options, config, metadata, planner.infos, adapters=planner.adapters)
+                .plan()
+                .fits
+            )
     return False
 
 
@@ -102,7 +109,7 @@ def _excess_states(plan: MemoryPlan) -> int:
 def _usual_slots(planner: Planner) -> int:
     """The batch size if none were asked for, or 0 if that does not fit either."""
     options = msgspec.structs.replace(planner.options, max_batch_size=None)
-    plan = Planner(options, planner.config, planner.metadata, planner.infos, planner.draft).plan()
+    plan = planner.changed(options).plan()
     return plan.limits.slots if plan.fits else 0
 
 
@@ -112,6 +119,6 @@ def _first_that_fits(planner: Planner, changes: Iterable[dict[str, Any]]) -> str
         options = msgspec.structs.replace(planner.options, **change)
         with suppress(NybbleError):  # such as more ranks than heads
             config = for_images(planner.config, change.get("max_image_tokens"))
-            if Planner(options, config, planner.metadata, [least] * options.tp, planner.draft).plan().fits:
+            if planner.changed(options, config, [least] * options.tp).plan().fits:
                 return " ".join(f"--{name.replace('_', '-')} {value}" for name, value in change.items())
     return None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,6 +17,8 @@ from .....gpu.formats.base import WeightFormat, blank
 from .....gpu.kv_cache import PLAIN, KvFormat
 from .....gpu.spans import PAGE_TOKENS, VERIFY_ROWS, Limits, pages_for
 from .....gpu.trace import TracedCall
+from .....models.adapters.adapter import Adapter
+from .....models.adapters.pool import AdapterPool
 from .....models.blocks.attention import Attention
 from .....models.blocks.delta_net import DeltaNet
 from .....models.decoder import Decoder, LoadedModel, capacity_of
@@ -30,6 +32,7 @@ from .. import overlap_check
 
 # The most that an operation adds to a graph, if that is not one launch.
 LAUNCHES = {"attend": 3, "attend_latent": 5, "delta_net": 4, "embed": 4, "all_reduce": 3, "gather_logits": 2}
+LORA_LAUNCHES = 3  # the most that an adapter adds to a matmul
 CHECK_PAGES, CHECK_ROWS = 16, 256  # the most that the self-check and the KV statistics use
 ENCODER_CHECK_BYTES = 2 << 20
 ENCODER_LAUNCHES = 40  # for each layer: its 12 at most, and ample room for the embedding and the connector
@@ -51,6 +54,8 @@ class RankMemory:
     window_pool: int = 0  # of the KV cache: the sliding-window layers' own pool
     draft: int = 0  # of the weights: the draft model's or layer's
     draft_kv: int = 0  # and of the KV cache
+    adapters: int = 0  # the slots of LoRA adapters
+    adapters_on_host: int = 0
 
     @property
     def pools(self) -> int:
@@ -58,7 +63,7 @@ class RankMemory:
 
     @property
     def allocated(self) -> int:
-        return self.weights + self.workspace + self.pools
+        return self.weights + self.adapters + self.workspace + self.pools
 
     @property
     def spare(self) -> int:
@@ -113,6 +118,7 @@ class MemoryEstimator:
         self._weights, self._on_host = device.used_bytes - before, device.host_bytes
         self._encoder = device.used_bytes - language
         self._traces: dict[Capacity, list[TracedCall]] = {}
+        self._adapter_bytes: dict[Capacity, tuple[int, int, int]] = {}
         self._smallest = Decoder(device, self._loaded)
         # The overlap trial has a KV cache for two requests, in each attention block that it runs.
         blocks = self._smallest.abridged().blocks
@@ -172,7 +178,28 @@ class MemoryEstimator:
         calls, blocks = self._traces[capacity], zip(decoder.config.attention_blocks, kv_bits, strict=False)
         formats = [_blank_format(bits, block.shape, limits.session_len) for block, bits in blocks]
         starting_bytes = self._starting_bytes(decoder, calls, kv_bits)
-        return _Built(device, decoder, formats, starting_bytes, self._graph_launches(limits, calls))
+        launches = self._graph_launches(limits, calls, adapted=bool(capacity.lora))
+        return _Built(device, decoder, formats, starting_bytes, launches)
+
+    def with_adapters(
+        self, memory: RankMemory, adapters: Sequence[Adapter], capacity: Capacity
+    ) -> RankMemory:
+        """Their pool is made with the weights, so it adds to any phase of start-up."""
+        assert capacity.lora
+        if capacity not in self._adapter_bytes:
+            before = (device := self._device(capacity)).used_bytes
+            pool = AdapterPool(device, self._loaded, adapters)
+            slots = capacity.lora.slots * pool.slot_bytes
+            self._adapter_bytes[capacity] = slots, device.used_bytes - before - slots, pool.host_bytes
+        slots, rest, on_host = self._adapter_bytes[capacity]
+        overhead = memory.overhead + (0 if self._info.can_offload else on_host)  # it is all one memory
+        return replace(
+            memory,
+            workspace=memory.workspace + rest,
+            overhead=overhead,
+            adapters=slots,
+            adapters_on_host=on_host,
+        )
 
     def _starting_bytes(self, decoder: Decoder, calls: Sequence[TracedCall], kv_bits: Sequence[int]) -> int:
         """A bound on what staging, the checks and the KV statistics borrow before the pool is made."""
@@ -189,13 +216,15 @@ class MemoryEstimator:
         encoder = ENCODER_CHECK_BYTES if decoder.config.vision else 0
         return max(attention, 16 * 4 * capacity.vocab_size, matmuls, encoder) + (1 << 20)
 
-    def _graph_launches(self, limits: Limits, calls: Sequence[TracedCall]) -> int:
+    def _graph_launches(self, limits: Limits, calls: Sequence[TracedCall], *, adapted: bool) -> int:
         """A bound on the launches in all the graphs together."""
         kinds = [limits.slots, limits.step_tokens, *([VERIFY_ROWS] if limits.drafts else [])]
         graphs = sum(len(buckets(min(most, limits.graph_rows))) for most in kinds)
         launches = sum(LAUNCHES.get(call.operation, 1) for call in calls)
         for x, matrix, *_ in (call.arguments for call in _matmuls(calls)):  # the input may take a launch too
             launches += isinstance(x, Normed) or matrix.format.quantizes_input
+        if adapted:  # their steps have graphs of their own
+            launches += launches + LORA_LAUNCHES * len(_matmuls(calls))
         vision = self._loaded.shard.config.vision
         return graphs * launches + (vision.layers * ENCODER_LAUNCHES if vision else 0)
 

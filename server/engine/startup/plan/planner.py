@@ -17,6 +17,8 @@ from .....gpu.device import Capacity, KernelNeeds
 from .....gpu.formats.int4 import group_within
 from .....gpu.kv_cache import KV_BITS, PLAIN
 from .....gpu.spans import MAX_DRAFTS, PAGE_TOKENS, Limits, pages_for
+from .....models.adapters.adapter import Adapter
+from .....models.adapters.pool import lora_capacity
 from .....models.config import ModelConfig, check_session
 from .....models.decoder import capacity_of
 from .....models.sharding import Shard, split_model
@@ -24,6 +26,7 @@ from .....models.tensor_parallel import Rank
 from .....models.weights import ModelWeights
 from ...ipc.messages import EngineOptions, KvCacheName
 from ...windows import chat_pages
+from ..adapters import open_adapters
 from ..checkpoint import draft_metadata_of
 from ..draft import draft_source
 from .estimate import MemoryEstimator, RankMemory
@@ -49,6 +52,7 @@ REDUCTIONS = (
 WANTED_TOKENS, MIN_TOKENS = 32768, 1024
 # A step with no decodes grows to this where it costs little of the pool. Each expert then gets fuller tiles.
 PREFILL_TOKENS, PREFILL_POOL_SHARE = 8192, 0.05
+ADAPTER_SHARE = 0.25
 WANTED_SLOTS = 16  # if recurrent states leave fewer, that too is worth smaller sizes
 
 
@@ -81,6 +85,7 @@ class Planner:
     """Pure: every rank makes the same plan from the same `infos`, of which there is one for each rank.
 
     `draft` is the metadata of what drafts under these options. If it is not given, its headers are read.
+    So are the options' `adapters`.
     """
 
     def __init__(
@@ -90,8 +95,11 @@ class Planner:
         metadata: ModelWeights,
         infos: Sequence[DeviceInfo],
         draft: ModelWeights | None = None,
+        adapters: Sequence[Adapter] | None = None,
     ) -> None:
         _check(options, config)
+        self.adapters = open_adapters(options, config) if adapters is None else adapters
+        self._lora = lora_capacity(self.adapters, 1) if self.adapters else None
         self.options, self.config, self.metadata, self.infos = options, config, metadata, infos
         self.shards = split_model(config, len(infos))
         source = draft_source(options, config)
@@ -114,12 +122,21 @@ class Planner:
             batch = (options.max_batch_size or infos[0].profile.slots) * chat_pages(self._window)
             self._wanted_pages = min(self._wanted_pages, pages_for(usual), batch)  # however long a session
 
+    def changed(
+        self, options: EngineOptions, config: ModelConfig | None = None, infos: Sequence[DeviceInfo] = ()
+    ) -> Planner:
+        """For the same files, which are not read again."""
+        return Planner(
+            options, config or self.config, self.metadata, infos or self.infos, self.draft, self.adapters
+        )
+
     def plan(self) -> MemoryPlan:
         """The largest sizes whose pool is as large as wanted, or else is near the largest."""
         bits = self.asked_bits
         tried: list[MemoryPlan] = []
         roomy: list[MemoryPlan] = []  # those whose pool is as large as wanted
         for sizes, on_host in dict.fromkeys(self._candidates()):
+            sizes = self._with_adapter_slots(sizes, on_host, bits) if self.adapters else sizes
             limits = self._with_states(sizes, on_host, bits) if self.config.is_recurrent else sizes
             tried.append(self._with_pool(limits, on_host, bits, reduced=bool(tried)))
             if tried[-1].fits and self._is_roomy(tried[-1]):
@@ -163,9 +180,7 @@ class Planner:
             taken = zip(self.infos, plan.ranks, strict=True)
             infos = [replace(info, memory_bytes=rank.memory - rank.spare) for info, rank in taken]
             options = msgspec.structs.replace(self.options, kv_share=None)  # the share has been taken
-            if (
-                within := Planner(options, self.config, self.metadata, infos, self.draft)._with_pool(*sizes)
-            ).fits:
+            if (within := self.changed(options, infos=infos)._with_pool(*sizes)).fits:
                 return within
         return grown
 
@@ -184,6 +199,20 @@ class Planner:
                 limits, graph_rows=min(graph_rows, rows), drafts=drafts, short_prompt=short_prompt
             )
             yield limits, on_host and can_move
+
+    def _with_adapter_slots(self, sizes: Limits, on_host: bool, bits: Sequence[int]) -> Limits:
+        """The first slot is needed. By default, more take a share of what the least pool leaves."""
+        sizes, asked = (
+            replace(sizes, adapters=len(self.adapters), adapter_slots=1),
+            self.options.adapter_slots,
+        )
+        if asked:
+            return replace(sizes, adapter_slots=min(asked, sizes.adapters))
+        session_len = min(self._context, self._min_pages * PAGE_TOKENS)
+        ranks = self._memory(replace(sizes, pages=self._min_pages, session_len=session_len), on_host, bits)
+        # Recurrent states are divided later, and a whole batch of them may be more than there is.
+        more = min(int(ADAPTER_SHARE * max(rank.spare + rank.states, 0)) // rank.adapters for rank in ranks)
+        return replace(sizes, adapter_slots=min(1 + more, sizes.adapters, sizes.slots))
 
     def _with_states(self, sizes: Limits, on_host: bool, bits: Sequence[int]) -> Limits:
         """These sizes, with as many slots and snapshots as the fullest rank should have."""
@@ -247,6 +276,11 @@ class Planner:
         estimators = [self._estimator(rank, on_host) for rank in range(len(self.shards))]
         distinct = {each: rank for rank, each in enumerate(estimators)}.items()
         counted = {each: each.memory(limits, self._capacities(rank, limits), bits) for each, rank in distinct}
+        if self.adapters:
+            for each, rank in distinct:
+                counted[each] = each.with_adapters(
+                    counted[each], self.adapters, self._capacities(rank, limits)[0]
+                )
         return [_within_share(counted[each], self.options.kv_share) for each in estimators]
 
     def _shards_of(self, rank: int) -> list[Shard]:
@@ -258,7 +292,11 @@ class Planner:
             (limits.step_tokens, limits.slots, limits.step_samples),
             self.options.batch_invariant,
         )
-        return [capacity_of(each.config, *sizes, batch_invariant=invariant) for each in self._shards_of(rank)]
+        own, *drafts = (
+            capacity_of(it.config, *sizes, batch_invariant=invariant) for it in self._shards_of(rank)
+        )
+        lora = replace(self._lora, slots=limits.adapter_slots or 1) if self._lora else None
+        return [replace(own, lora=lora), *drafts]
 
     def _estimator(self, rank: int, on_host: bool) -> MemoryEstimator:
         """Ranks that are alike share one."""

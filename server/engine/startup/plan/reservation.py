@@ -7,16 +7,19 @@ plan that the card refuses is made again, for less.
 from __future__ import annotations
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import count
 
 from ..... import NybbleError
 from .....gpu.backend import Backend, DeviceInfo
 from .....gpu.spans import Limits
+from .....models.adapters.adapter import Adapter
 from .....models.config import ModelConfig
 from .....models.weights import ModelWeights
 from ...distributed.process_group import ProcessGroup
 from ...ipc.messages import EngineOptions
+from ..adapters import require_host_memory
 from .advice import gib, require_fit, shortfall
 from .planner import MemoryPlan, Planner
 from .states import CHAT_SNAPSHOTS
@@ -33,13 +36,15 @@ def reserve(
     metadata: ModelWeights,
     group: ProcessGroup,
     draft: ModelWeights | None = None,
+    adapters: Sequence[Adapter] | None = None,
 ) -> tuple[Planner, MemoryPlan]:
     info = device_info(backend, options, group.rank)
     cuts = (FIRST_CUT_BYTES << tries for tries in count())
     while True:
-        planner = Planner(options, config, metadata, group.share(info), draft)
+        planner = Planner(options, config, metadata, group.share(info), draft, adapters)
         plan = planner.plan()
         require_fit(planner, plan)
+        require_host_memory(options, [rank.adapters_on_host for rank in plan.ranks], group.rank)
         memory, most = plan.ranks[group.rank], info.memory_bytes
         granted = backend.reserve(memory.allocated, memory.overhead)
         if group.all(granted):
