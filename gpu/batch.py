@@ -56,7 +56,7 @@ class Batch(Generic[A]):
 
     counts: A  # a COUNTS for each shape of attention. They differ only in its items.
     row_indices: A  # the row of each sample
-    drafts: A  # int32, for the first rows: the draft that each reads, or -1
+    drafts: A  # int32, for the first rows: the draft that each reads, or -1 for its slot's token
     page_writes: A
     decode_items: tuple[A, ...]  # for each shape
     prefill_items: tuple[A, ...]
@@ -124,7 +124,7 @@ class ShapeWork:
         window, lone = self.window, self.group <= self.decode_queries
         for row, span in spans:
             start = span.start
-            first = max(start + 1 - window, 0) // PAGE_TOKENS if window else 0
+            first = max(start - span.slack + 1 - window, 0) // PAGE_TOKENS if window else 0
             if span.stop == start + 1 and lone:
                 whole.append((row, span.slot, start, first, start // PAGE_TOKENS + 1, 0, WHOLE, 1))
                 continue
@@ -147,7 +147,8 @@ class ShapeWork:
         for row, span in spans:
             start, tokens = span.start, span.stop - span.start
             for query in range(0, tokens * group, queries):
-                first = max(start + query // group + 1 - window, 0) // PAGE_TOKENS if window else 0
+                earliest = start - span.slack + query // group
+                first = max(earliest + 1 - window, 0) // PAGE_TOKENS if window else 0
                 pages = (start + min((query + queries - 1) // group, tokens - 1)) // PAGE_TOKENS + 1
                 whole.append((row, span.slot, start, tokens, query, first, pages, 0, 0, 1))
         order, cut = split_contexts(tuple([item[6] - item[5] for item in whole]), self.prefill_wave)
@@ -211,7 +212,7 @@ class AttentionWork:
             kept, early = tokens - len(span.drafts), 0 if span.snapshot < 0 else span.snapshot_at - start
             item = (row, start, tokens, kept, source, span.slot, span.snapshot, early)
             row += tokens
-            if tokens <= self.recurrent_tokens or span.drafts:
+            if tokens <= self.recurrent_tokens or span.drafts or span.slack:
                 recurrent += item
                 continue
             cuts = range(CHUNK_TOKENS - start % CHUNK_TOKENS, tokens, CHUNK_TOKENS)
@@ -224,8 +225,11 @@ class AttentionWork:
 class BatchWriter:
     """Lays out steps in a host buffer, for one copy to the device."""
 
-    def __init__(self, room: Extent, slot_pages: int, limits: Limits | None = None) -> None:
-        """It needs the `limits` only if they have a window pool."""
+    def __init__(
+        self, room: Extent, slot_pages: int, limits: Limits | None = None, *, recomputes: bool = False
+    ) -> None:
+        """It needs the `limits` only if they have a window pool. A drafter `recomputes` accepted drafts."""
+        self._recomputes = recomputes
         self._windows = limits if limits and limits.window else None
         self._slot_pages, self._verify_rows = slot_pages, room.drafts
         self._sections: list[tuple[int, int, np.dtype[Any]]] = []
@@ -269,9 +273,8 @@ class BatchWriter:
         long: list[tuple[int, Span]] = []
         row, decodes = 0, work.decodes
         # A recurrent model recomputes accepted drafts. In a step as small as one with drafts, they decode.
-        verifies = (
-            work.recurrent_tokens and sum(span.stop - span.start for span in spans) <= self._verify_rows
-        )
+        recomputes = self._recomputes or work.recurrent_tokens
+        verifies = recomputes and sum(span.stop - span.start for span in spans) <= self._verify_rows
         longest = MAX_DECODE_TOKENS if verifies else 1
         for span in spans:
             length = span.stop - span.start

@@ -71,6 +71,7 @@ class KernelNeeds:
     encoder_head_sizes: Collection[int] = ()
     sharded: bool = False
     dynamic_resolution: bool = False  # of the encoder
+    speculates: bool = False
 
 
 class Epilogue(Enum):
@@ -224,7 +225,7 @@ class Device(Protocol):
         """Begin a step: enter its new pages and drafts, and set each row of `out` to scale * embedding."""
 
     def row_tokens(self, batch: Batch, tables: Tables, out: Array) -> None:
-        """The token of each row, for a `TablePart`."""
+        """The token of each row, for a `TablePart` or `accept`."""
 
     def join_logits(self, parts: Array, width: int, vocab: int, out: Array) -> None:
         """From [ranks * samples] rows to whole ones. Rank r's begin at min(r * width, vocab - width)."""
@@ -376,6 +377,27 @@ class Device(Protocol):
 
         Only the first `known` ids are sampled. `plain` promises that every request `is_plain`.
         """
+
+    def accept(self, batch: Batch, read: Array, samples: Array, rejected: Array) -> None:
+        """Mark as REJECTED each sample that follows a wrong draft, and count them for each slot.
+
+        `read` has the `row_tokens` from before sampling. A draft is wrong unless the row before sampled it.
+        """
+
+    def rewind(self, batch: Batch, rejected: Array, *, padded: bool) -> None:
+        """Move each span back by its slot's count. If `padded`, it keeps its rows and only ends earlier."""
+
+    def hidden_states(
+        self,
+        batch: Batch,
+        tables: Tables,
+        values: Array,
+        pool: Array,
+        *,
+        storing: bool,
+        sampled: bool = False,
+    ) -> None:
+        """Copy rows, or the `sampled` ones, to or from their positions in [pages][PAGE_TOKENS][hidden]."""
 
 
 def upload(device: Device, values: NDArray[Any]) -> Array:

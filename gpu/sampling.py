@@ -10,6 +10,7 @@ MAX_TOP_LOGPROBS = 20
 MAX_BIASES, MAX_BANNED = 1024, 256  # ids, for one request
 NOT_FINITE = -1  # in place of a token whose logits held a NaN or an infinity
 NO_TOKEN = -2  # or where the mask and the bans left none to choose
+REJECTED = -3  # or where an earlier draft of its span was wrong
 
 # One choice of a token. Log-probabilities are the model's own, whatever then shapes the choice.
 # Only the first `Sampling.top_logprobs` entries of the two lists are meaningful; the likeliest comes first.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import msgspec
 
@@ -11,6 +12,7 @@ PAGE_TOKENS = 64
 MAX_GRAPH_ROWS = 512
 MAX_DRAFTS = 7  # with the token before them, they fill the GEMV's tile, and cost what one token does
 VERIFY_ROWS = 48  # the most in a step that has drafts: up to here, a GPU's time goes on reading the weights
+IN_SLOT = -1  # in place of a draft that a pass on the device has stored in the slot
 
 
 class Span(msgspec.Struct, frozen=True, gc=False):
@@ -22,6 +24,8 @@ class Span(msgspec.Struct, frozen=True, gc=False):
 
     The last positions may read `drafts` (speculative decoding) in place of the slot's tokens. Then every
     position is sampled, and the slot's next span starts after the last one whose draft was accepted.
+    If that span is planned before this is known, it has `slack`: it assumes that so many drafts are accepted,
+    and the device takes back those that were not (`Device.rewind`).
 
     A recurrent state cannot be rewound, so drafts never reach it: the slot's entry in the pool of states is
     written as of `stop - len(drafts)`. There the next span starts, and recomputes the accepted tokens.
@@ -41,6 +45,17 @@ class Span(msgspec.Struct, frozen=True, gc=False):
     snapshot: int = -1  # an entry that also gets the state, as of `snapshot_at`
     snapshot_at: int = 0  # a multiple of PAGE_TOKENS in (start, stop - len(drafts)]
     new_window_pages: tuple[int, ...] = ()  # in the window pool, for the same positions as `new_pages`
+    slack: int = 0
+
+
+class DrafterCosts(NamedTuple):
+    """Of a draft model or layer, on this device. The tables are by rows, up to VERIFY_ROWS."""
+
+    is_layer: bool
+    # Until they are measured, they are those of a small drafter beside a model that is bound by its weights.
+    step_micros: tuple[int, ...] = (1000,) * (VERIFY_ROWS + 1)
+    pass_micros: tuple[int, ...] = (50,) * (VERIFY_ROWS + 1)
+    row_micros: int = 1  # in a pass that catches up
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +82,7 @@ class Limits:
     all_windowed: bool = False  # then `pages` take no memory, and are only counted
     adapters: int = 0  # LoRA adapters that requests may use
     adapter_slots: int = 0  # how many of them the device holds at once
+    drafter: DrafterCosts | None = None  # with none, drafts come from the host
 
     @property
     def pool_tokens(self) -> int:

@@ -139,6 +139,11 @@ class Decoder:
         if self._parallel:
             self._parallel.broadcast(array)
 
+    @property
+    def residual(self) -> Array:
+        """The buffer whose first rows `forward` returns."""
+        return self._activations.residual
+
     def read_logits(self, samples: int) -> NDArray[np.float32]:
         """Wait for the last step, and return the logits of its samples."""
         return self.device.read(self._logits[:samples])[:, : self.config.vocab_size]

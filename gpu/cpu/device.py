@@ -26,7 +26,7 @@ from ..mixture import mix_unfused
 from ..norm import Sandwich
 from ..routing import ExpertRouting, Router
 from ..tables import Tables
-from . import attention, delta_net, experts, latent, matmul, sampling
+from . import attention, delta_net, experts, latent, matmul, sampling, speculation
 from .attention_decode import DecodeAttention
 from .lora import add_lora
 from .matmul import FloatMatrix, Floats
@@ -335,3 +335,24 @@ class CpuDevice:
         self, batch: Batch, tables: Tables, logits: Floats, samples: Array, *, known: int, plain: bool
     ) -> None:
         sampling.sample(batch, tables, logits[:, : self.capacity.vocab_size], samples, known)
+
+    @operation
+    def accept(self, batch: Batch, read: Array, samples: Array, rejected: Array) -> None:
+        speculation.accept(batch, read, samples, rejected)
+
+    @operation
+    def rewind(self, batch: Batch, rejected: Array, *, padded: bool) -> None:
+        speculation.rewind(batch, rejected, padded)
+
+    @operation
+    def hidden_states(
+        self,
+        batch: Batch,
+        tables: Tables,
+        values: Array,
+        pool: Array,
+        *,
+        storing: bool,
+        sampled: bool = False,
+    ) -> None:
+        speculation.hidden_states(batch, tables, values, pool, storing, sampled)

@@ -31,9 +31,10 @@ from .driver import CudaDriver
 from .lora import lora_sources
 from .nccl import NcclCollective
 from .pool import POOL
-from .ranks import RANK_SOURCES
+from .ranks import RANK_SOURCES, TOKENS
 from .records import min_staging_bytes
 from .slabs import library_sources, may_use_cublas
+from .speculation import SPECULATION_SOURCES
 from .tiling import CROSSOVER
 from .tuner import Tuner
 from .tuning import forces_wgmma
@@ -85,6 +86,7 @@ class CardInfo(DeviceInfo):
         found = sources(dtype, needs.formats, shapes, card.shared_bytes, needs.kv_bits, fuses, sandwiched)
         found += delta_net_sources(dtype) if needs.capacity.delta_value_heads else []
         found += lora_sources(dtype) if needs.capacity.lora else []
+        found += [TOKENS, *SPECULATION_SOURCES] if needs.speculates else []
         found += [POOL] if needs.capacity.pools else []
         if needs.encoder_head_sizes:
             from .vision import vision_sources  # a text model never imports it

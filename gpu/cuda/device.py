@@ -19,7 +19,7 @@ from ..kv_cache import PLAIN
 from ..mixture import mix_unfused
 from ..sampling import SAMPLE
 from ..tables import Tables
-from . import ranks
+from . import ranks, speculation
 from .arena import Allocator
 from .array import Array, expect
 from .attention import PagedAttention, launcher_type
@@ -120,6 +120,8 @@ class KernelDevice:
         self.row_tokens = partial(ranks.row_tokens, kernels)
         self.join_logits = partial(ranks.join_logits, kernels)
         self.convert = partial(ranks.convert, kernels)
+        self.accept, self.rewind = partial(speculation.accept, kernels), partial(speculation.rewind, kernels)
+        self.hidden_states = partial(speculation.hidden_states, kernels)
 
     def new_matmuls(self, capacity: Capacity) -> None:
         self.tuning.forget()

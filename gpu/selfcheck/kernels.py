@@ -26,6 +26,7 @@ from .matmul_heads import matmul_heads_error_ratio
 from .pool import pool_error_ratio
 from .ranks import ranks_error_ratio
 from .sandwich import sandwich_error_ratio
+from .speculation import speculation_error_ratio
 from .step import SAMPLINGS, gather_error_ratio, sampling_error_ratio
 
 log = logging.getLogger(__name__)
@@ -82,6 +83,8 @@ def cuda_cases(device: KernelDevice, model: ModelUses, thorough: bool) -> Iterat
     yield from _common_cases(device, model, min(device.capacity.rows, 70 if thorough else 3))
     if device.capacity.pools:
         yield Case("pooling", partial(pool_error_ratio, device))
+    if needs.speculates:
+        yield Case("a kernel that verifies drafts", partial(speculation_error_ratio, device))
     if needs.sharded:
         yield Case("a kernel on either side of a collective", partial(ranks_error_ratio, device))
     for first in range(0, len(SAMPLINGS), at_once):

@@ -6,7 +6,6 @@ overlap scheduler. Sampled tokens stay on the device, so a decode is planned bef
 
 from __future__ import annotations
 
-import operator
 import time
 from collections.abc import Sequence
 from dataclasses import astuple, replace
@@ -49,6 +48,9 @@ class StepRunner(Protocol):
 
     def encode_ahead(self, slot: int, share: float, /) -> None: ...
 
+    def run_drafter(self, passes: Sequence[Sequence[Span]], spans: Sequence[Span], /) -> None:
+        """The passes of a draft model or layer, for the step that follows."""
+
     def submit(self, spans: Sequence[Span]) -> Pending:
         """`forward`, and then `sample` with no masks."""
 
@@ -56,6 +58,9 @@ class StepRunner(Protocol):
         """`forward`, and then pooling."""
 
     def forward(self, spans: Sequence[Span]) -> None: ...
+
+    def forward_and_read(self, spans: Sequence[Span]) -> Pending:
+        """`forward`. The result is the token of each row, and does not wait for the pass."""
 
     def sample(self, masks: Masks | None) -> Pending: ...
 
@@ -75,8 +80,9 @@ class StepLoop:
         whole = runner.limits
         limits = replace(limits or whole, recurrent=whole.recurrent, window=whole.window)
         limits = replace(limits, window_pages=limits.window_pages or min(limits.pages, whole.window_pages))
-        sizes = astuple(replace(limits, graph_rows=0))  # graph sizes do not limit a step
-        if any(map(operator.gt, sizes, astuple(whole))):
+        limits = replace(limits, drafter=whole.drafter and (limits.drafter or whole.drafter))
+        sizes = astuple(replace(limits, graph_rows=0, drafter=None))  # these do not limit a step
+        if any(size and size > most for size, most in zip(sizes, astuple(whole), strict=True)):
             raise ValueError(f"{limits} do not fit in the runner's {whole}")
         self.steps = 0  # committed so far; the watchdog's measure of progress
         self._runner = runner
@@ -131,15 +137,17 @@ class StepLoop:
             idle = not (self._scheduler.busy or self._in_flight or self._outputs)
             for compiled in self._matchers.compiled(COMPILE_WAIT_SECONDS if idle else 0):
                 self._queue(compiled)
-        if self._in_flight and self._in_flight[0].has_drafts:  # this step's positions depend on its result
+        if self._in_flight and self._in_flight[0].has_host_drafts:  # its next drafts depend on its result
             self._commit()
 
         step, pending = self._plan(), None
         if self._matchers.constrains(step):
             # Masks need the last step's tokens on the host. The forward pass does not, and runs meanwhile.
-            self._runner.forward(step.spans)
+            forward = self._runner.forward_and_read if step.draft_passes else self._runner.forward
+            read = forward(step.spans)
             self._commit()
-            pending = self._runner.sample(self._matchers.masks(step))
+            known = _with_drafts(step, read.result().tolist()) if read else step
+            pending = self._runner.sample(self._matchers.masks(known))
         else:
             if step.spans:
                 pending = (self._runner.embed if step.embeds else self._runner.submit)(step.spans)
@@ -177,6 +185,8 @@ class StepLoop:
                 self._queue_seconds.setdefault(id, {})[choice.index] = time.monotonic() - self._arrivals[id]
         if step.encode_ahead:
             self._runner.encode_ahead(*step.encode_ahead)
+        if step.draft_passes:
+            self._runner.run_drafter(step.draft_passes, step.spans)
         return step
 
     def _commit(self) -> None:
@@ -221,6 +231,17 @@ class StepLoop:
             if not waits:
                 del self._queue_seconds[output.id]
         return self._matchers.advance(output)
+
+
+def _with_drafts(step: ScheduledStep, read: list[int]) -> ScheduledStep:
+    """The step with its drafts, given its rows' tokens. The step before it must have been committed."""
+    spans, row = [], 0
+    for span, choice in zip(step.spans, step.choices, strict=True):
+        recomputes = span.stop - span.start > span.samples  # then it starts where it was planned to
+        first = row + (choice.length - span.start if recomputes else 1)
+        spans.append(msgspec.structs.replace(span, drafts=tuple(read[first : first + len(span.drafts)])))
+        row += span.stop - span.start
+    return replace(step, spans=spans)
 
 
 def _read_samples(step: ScheduledStep, rows: NDArray[np.void]) -> tuple[Token, ...]:

@@ -15,8 +15,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from ...gpu.sampling import MAX_BANNED, MAX_BIASES, NO_TOKEN, Bias, Sampling
+from ...gpu.sampling import MAX_BANNED, MAX_BIASES, NO_TOKEN, REJECTED, Bias, Sampling
 from ...gpu.spans import PAGE_TOKENS, Limits, Span
+from .draft_policy import Acceptance
 from .ipc.messages import (
     NO_TOKEN_ERROR,
     Finish,
@@ -161,10 +162,14 @@ class Choice:
     num_paged: int = 0  # positions that have a page, in the window pool too
     num_mapped_pages: int = 0  # how many pages the device's copy of that table has
     num_cached_pages: int = 0  # how many have been offered to the prefix cache
-    num_computed: int = 0  # positions that are computed or scheduled, without unverified draft tokens
+    num_computed: int = 0  # positions that are computed or scheduled, as if no draft in flight were wrong
     num_to_recompute: int = 0  # the last of those: accepted drafts, which a recurrent state has yet to take
     encoded_ahead: int = 0  # of the cost of the tile that it waits at
     skipped_steps: int = 0  # since it last ran, while grammar masks were too slow to make for all
+    unverified: Span | None = None  # its latest span, if that has drafts and is in flight
+    num_drafted: int = 0  # positions that a draft model or layer has computed
+    num_drafted_pages: int = 0  # pages that it is known to have filled
+    acceptance: Acceptance = field(default_factory=Acceptance)
     proposer: NgramProposer = field(default_factory=NgramProposer)
 
     @property
@@ -224,20 +229,22 @@ class Choice:
         finish = "stop" if token in self.request.stop_ids else finish
         return Output(id, samples[-1:], samples[:-1], cached, finish, choice=self.index)
 
-    def verify(self, drafts: tuple[int, ...], samples: tuple[Token, ...]) -> int:
-        """Accept the draft tokens up to the first that differs from its sample, and count them.
+    def verify(self, span: Span, samples: tuple[Token, ...]) -> tuple[int, Output]:
+        """Record a decode's samples, and count its drafts that the device accepted.
 
         Each sample was drawn as in any other step, and is kept only if every token before it was accepted.
         So speculation changes how many tokens a step yields, and never which.
         """
-        count, stop_ids = 0, self.request.stop_ids
-        while count < len(drafts) and samples[count].id == drafts[count] and drafts[count] not in stop_ids:
-            count += 1
-        self.answer.extend(drafts[:count])
-        self.num_computed += count
-        self.next_sample += count
-        self.proposer.observe(count)
-        return count
+        ids = [sample.id for sample in samples if sample.id != REJECTED]
+        rejected = len(samples) - len(ids)
+        self.num_computed -= rejected
+        self.next_sample -= rejected
+        if self.unverified is span:
+            self.unverified, self.num_to_recompute = None, max(self.num_to_recompute - rejected, 0)
+        last = next((index for index, id in enumerate(ids) if id in self.request.stop_ids), len(ids) - 1)
+        self.answer.extend(ids[:last])
+        output = self.accept(self.length, samples[last : last + 1])
+        return last, replace(output, tokens=samples[:last] + output.tokens)
 
 
 class SlottedAdapter(NamedTuple):
@@ -270,7 +277,12 @@ class ScheduledStep:
     choices: list[Choice] = field(default_factory=list)  # one for each span
     recomputed: int = 0  # positions of accepted drafts, at the start of its decodes
     encode_ahead: tuple[int, float] | None = None  # a slot, and the share of its next tile to have encoded
-    has_drafts: bool = False  # if so, the next positions depend on how many draft tokens are accepted
+    has_drafts: bool = False
+    draft_passes: list[list[Span]] = field(default_factory=list)  # of a draft model or layer, to run first
+
+    @property
+    def has_host_drafts(self) -> bool:
+        return self.has_drafts and not self.draft_passes
 
     @property
     def embeds(self) -> bool:

@@ -2,29 +2,31 @@
 
 The graphs (CUDA graphs, on a GPU) are the forward pass and sampling. Grammar masks take one more copy,
 between them. A step that reads an image launches its forward pass eagerly, with the image encoder in it.
+A draft model or layer has its passes before the step (drafter.py).
 """
 
 from __future__ import annotations
 
-from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from ...gpu.batch import BatchWriter, Extent
-from ...gpu.device import upload
-from ...gpu.driver import Graph
+from ...gpu.device import Array, upload
 from ...gpu.kv_cache import KvFormat
 from ...gpu.sampling import NO_BIAS, SAMPLE, Bias, Masks, Sampling
-from ...gpu.spans import MAX_GRAPH_ROWS, VERIFY_ROWS, Limits, Span, pages_for
+from ...gpu.spans import VERIFY_ROWS, DrafterCosts, Limits, Span, pages_for
 from ...gpu.tables import BIAS, SETTINGS, MaskWriter, Tables, bias_row, is_plain, settings_row
 from ...models.blocks.step import StepAdapters
 from ...models.decoder import Decoder
-from .drafter import Draft
+
+from .drafter import Draft, Drafter
+from .graphs import Graphs, buckets, capture
 from .ipc.messages import ImageTile
 from .pooling import Pooler
 
@@ -33,15 +35,6 @@ if TYPE_CHECKING:
     from .images import ImageEmbedder
     from .positions import ImagePositions
     from .request import SlottedAdapter
-
-_Graphs = dict[tuple[bool, int], Graph]
-
-
-def buckets(max_size: int) -> list[int]:
-    """The step sizes that are captured as graphs. A step is padded to the next one."""
-    sizes = [1, 2, 4, 8, 16, 24, 32, 48, 64, *range(96, 257, 32), *range(320, MAX_GRAPH_ROWS + 1, 64)]
-    top = min(max_size, MAX_GRAPH_ROWS)
-    return [*(size for size in sizes if size < top), top]
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,7 +59,8 @@ class Runner:
     ) -> None:
         self.decoder, self._images, self._adapters, self.draft = decoder, images, adapters, draft
         longrope = decoder.config.attention_blocks[0].rope.kind == "longrope"
-        self.limits = replace(limits, recurrent=decoder.config.is_recurrent, longrope=longrope)
+        costs = DrafterCosts(draft.is_layer) if draft else None
+        self.limits = replace(limits, recurrent=decoder.config.is_recurrent, longrope=longrope, drafter=costs)
         self._device = device = decoder.device
         self._known_tokens = known_tokens
         entries = limits.slots + limits.snapshots
@@ -80,8 +74,11 @@ class Runner:
         self._positions = _image_positions(decoder, limits)
         rope_starts = upload(device, np.zeros(limits.slots, np.int32)) if limits.short_prompt else None
         pages = device.empty((limits.slots * (2 if limits.window else 1), slot_pages), np.int32)
+        # With a drafter, padding rows read past a slot's tokens, and a draft layer reads one token ahead.
+        shape, size = (limits.slots, limits.session_len), limits.slots * limits.session_len
+        tokens = device.zeros((size + 1,), np.int32) if draft else device.empty((size,), np.int32)
         self._tables = Tables(
-            device.empty((limits.slots, limits.session_len), np.int32),
+            tokens[:size].reshape(*shape),
             pages,
             device.empty((limits.slots,), SETTINGS),
             device.empty((limits.slots,), BIAS),
@@ -97,10 +94,22 @@ class Runner:
         self._batch = self._writer.views(self._buffer)
         self._samples = device.empty((limits.step_samples,), SAMPLE)
         self._pooler = Pooler(decoder, limits.slots) if decoder.config.pooling else None
-        self._to_sample = (0, True)  # the last `forward`'s samples, and whether they are all plain
-        self._forward_graphs: _Graphs = {}  # by whether the step has prefill items, and its rows
-        self._adapted_graphs: _Graphs = {}  # the same, for steps in which some row has a LoRA adapter
-        self._sample_graphs: _Graphs = {}  # by whether all its samples are plain, and their number
+        self._drafter: Drafter | None = None
+        if limits.drafts:
+            self._read = device.empty((room.drafts,), np.int32)  # these two are `Device.accept`'s
+            self.rejected = device.zeros((limits.slots,), np.int32)
+        if draft:
+            shared = self._tables, tokens[1:].reshape(*shape), self.rejected
+            self._drafter = Drafter(device, draft, limits, known_tokens, *shared)
+        self._to_sample = (
+            0,
+            True,
+            False,
+        )  # the last `forward`'s samples, if all are plain, and if it verifies
+        self._forward_graphs: Graphs = {}  # by whether the step has prefill items, and its rows
+        self._adapted_graphs: Graphs = {}  # the same, for steps in which some row has a LoRA adapter
+        self._sample_graphs: Graphs = {}  # by whether all its samples are plain, and their number
+        self._verify_graphs: Graphs = {}  # the same, for steps with drafts
 
     def admit(
         self,
@@ -136,6 +145,8 @@ class Runner:
             self._filtering.discard(slot)
         else:
             self._filtering.add(slot)
+        if self._drafter:
+            write(self.rejected[slot : slot + 1], np.zeros(1, np.int32))
         if self._adapters:
             self._adapters.admit(slot, adapter)
         if self._images:
@@ -147,6 +158,20 @@ class Runner:
         """Enqueue the encoder's work on a slot's next tile, up to this share of it."""
         assert self._images
         self._images.encode_ahead(slot, share)
+
+    def run_drafter(self, passes: Sequence[Sequence[Span]], spans: Sequence[Span]) -> None:
+        """Enqueue the passes that store the drafts of these spans in their slots."""
+        assert self._drafter
+        if not any(span.slack for span in spans):  # the counts are those of an earlier step
+            self._device.write(self.rejected, np.zeros(len(self.rejected), np.int32))
+        for span in spans:
+            if span.new_pages:
+                own = self._tables.pages[span.slot][: pages_for(span.stop)][-len(span.new_pages) :]
+                self._device.write(own, np.array(span.new_pages, np.int32))
+        first = True
+        for each in passes:
+            self._drafter.run(each, first=first, plain=self._all_plain(each))
+            first = not each[0].samples
 
     def submit(self, spans: Sequence[Span]) -> Pending:
         """Enqueue a step, and return without waiting. Two steps may be pending."""
@@ -161,34 +186,25 @@ class Runner:
 
     def forward(self, spans: Sequence[Span]) -> None:
         """Enqueue a step's forward pass. `sample` must be the next call."""
-        extent, message = self._writer.write(spans, self._device.attention_work)
-        self._device.write(self._buffer[: len(message)], message)
-        if self._positions:
-            self._positions.advance(spans)
-        adapted = self._adapters is not None and self._adapters.begin_step(spans)
-        graphs = self._adapted_graphs if adapted else self._forward_graphs
-        if self._images and (placements := self._images.take(spans)):
-            tables, states, place = self._tables, self._states, partial(self._images.place, placements)
-            if self._positions:
-                tables, states = self._positions.for_step(spans, tables, states)
-            self.decoder.forward(extent.of(self._batch), tables, states, place, self._lora(extent, adapted))
-        elif graph := graphs.get((extent.mixed, extent.rows)):
-            graph.replay()
-        else:
-            self._forward(extent, adapted)
-        filtering = self._filtering
-        plain = not (filtering and any(span.slot in filtering for span in spans if span.samples))
-        self._to_sample = extent.samples, plain
+        self._run_forward(spans, self._write_batch(spans))
+
+    def forward_and_read(self, spans: Sequence[Span]) -> Pending:
+        """`forward`, for a step small enough to have drafts. The result is each row's token."""
+        extent = self._write_batch(spans)
+        self._read_tokens()
+        read = self._device.start_read(self._read[: extent.rows])
+        self._run_forward(spans, extent)
+        return Pending(read)
 
     def sample(self, masks: Masks | None) -> Pending:
-        samples, plain = self._to_sample
+        samples, plain, verifies = self._to_sample
         if masks or self._masks.in_use:
             self._write_masks(masks)
         if samples:
-            if graph := self._sample_graphs.get((plain, samples)):
+            if graph := (self._verify_graphs if verifies else self._sample_graphs).get((plain, samples)):
                 graph.replay()
             else:
-                self._sample(samples, plain)
+                (self._verify if verifies else self._sample)(samples, plain)
         return Pending(self._device.start_read(self._samples[: samples if self.decoder.is_sampler else 0]))
 
     def read_logits(self, samples: int) -> NDArray[np.float32]:
@@ -198,29 +214,56 @@ class Runner:
     def capture_graphs(self) -> None:
         limits = self.limits
 
-        def capture(kind: bool, max_size: int, enqueue: Callable[[int, bool], None]) -> _Graphs:
-            top = min(max_size, limits.graph_rows)
-            sizes = buckets(top) if self._device.pads_steps else list(range(1, top + 1))
-            graphs = [self._device.capture(partial(enqueue, size, kind)) for size in sizes]
-            return {(kind, size): graphs[bisect_left(sizes, size)] for size in range(1, top + 1)}
+        def own(enqueue: Callable[[int, bool], None], kinds: Sequence[bool], top: int) -> Graphs:
+            return capture(self._device, enqueue, kinds, min(top, limits.graph_rows))
 
         # Ranks may differ on whether a step has prefill items, and must still pad it to the same size.
-        rows = max(limits.slots, VERIFY_ROWS if limits.drafts else 0)
+        verified = VERIFY_ROWS if limits.drafts else 0
+        rows = max(limits.slots, verified)
         decode_rows = next((size for size in buckets(limits.step_tokens) if size >= rows), limits.step_tokens)
         decodes = self._device.attention_work.decodes
 
-        def capture_forward(adapted: bool) -> _Graphs:
+        def capture_forward(adapted: bool) -> Graphs:
             enqueue = partial(self._forward_padded, adapted=adapted)
-            graphs = capture(False, decode_rows, enqueue) if decodes else {}
-            return graphs | capture(True, limits.step_tokens, enqueue)
+            graphs = own(enqueue, [False], decode_rows) if decodes else {}
+            return graphs | own(enqueue, [True], limits.step_tokens)
 
         self._forward_graphs = capture_forward(adapted=False)
         self._adapted_graphs = capture_forward(adapted=True) if self._adapters else {}
-        for plain in (True, False):
-            self._sample_graphs |= capture(plain, limits.step_samples, self._sample)
+        self._sample_graphs = own(self._sample, (True, False), limits.step_samples)
+        if verified:
+            self._verify_graphs = own(self._verify, (True, False), min(limits.step_samples, verified))
+        if self._drafter:
+            self._drafter.capture_graphs()
 
     def drop_graphs(self) -> None:
-        self._forward_graphs, self._adapted_graphs, self._sample_graphs = {}, {}, {}
+        self._forward_graphs, self._adapted_graphs, self._sample_graphs, self._verify_graphs = {}, {}, {}, {}
+        if self._drafter:
+            self._drafter.drop_graphs()
+
+    def _write_batch(self, spans: Sequence[Span]) -> Extent:
+        extent, message = self._writer.write(spans, self._device.attention_work)
+        self._device.write(self._buffer[: len(message)], message)
+        if self._drafter and any(span.slack for span in spans):
+            self._device.rewind(self._batch, self.rejected, padded=self.limits.recurrent)
+        return extent
+
+    def _run_forward(self, spans: Sequence[Span], extent: Extent) -> None:
+        if self._positions:
+            self._positions.advance(spans)
+        adapted = self._adapters is not None and self._adapters.begin_step(spans)
+        graphs = self._adapted_graphs if adapted else self._forward_graphs
+        if self._images and (placements := self._images.take(spans)):
+            tables, states, place = self._tables, self._states, partial(self._images.place, placements)
+            if self._positions:
+                tables, states = self._positions.for_step(self._as_rewound(spans), tables, states)
+            lora = self._lora(extent, adapted)
+            self._keep(extent, self.decoder.forward(extent.of(self._batch), tables, states, place, lora))
+        elif graph := graphs.get((extent.mixed, extent.rows)):
+            graph.replay()
+        else:
+            self._forward(extent, adapted)
+        self._to_sample = extent.samples, self._all_plain(spans), extent.drafts > 0
 
     def _max_extent(self, rows: int, samples: int = 0) -> Extent:
         """The largest extent of a step with so many rows."""
@@ -235,9 +278,23 @@ class Runner:
         return self._adapters.pool.for_step(extent.rows) if self._adapters and adapted else None
 
     def _forward(self, extent: Extent, adapted: bool) -> None:
-        self.decoder.forward(
-            extent.of(self._batch), self._tables, self._states, None, self._lora(extent, adapted)
-        )
+        lora = self._lora(extent, adapted)
+        self._keep(extent, self.decoder.forward(extent.of(self._batch), self._tables, self._states, None, lora))
+
+    def _keep(self, extent: Extent, hidden: Array) -> None:
+        if self._drafter:
+            self._drafter.keep(extent.of(self._batch), hidden)
+
+    def _all_plain(self, spans: Sequence[Span]) -> bool:
+        filtering = self._filtering
+        return not (filtering and any(span.slot in filtering for span in spans if span.samples))
+
+    def _as_rewound(self, spans: Sequence[Span]) -> Sequence[Span]:
+        """Where the device has moved them. It waits if any may have moved."""
+        if self.limits.recurrent or not any(span.slack for span in spans):
+            return spans
+        back, moved = self._device.read(self.rejected).tolist(), msgspec.structs.replace
+        return [moved(it, start=it.start - back[it.slot], stop=it.stop - back[it.slot]) for it in spans]
 
     def _forward_padded(self, rows: int, mixed: bool, *, adapted: bool) -> None:
         extent = self._max_extent(rows)
@@ -250,6 +307,18 @@ class Runner:
             self.decoder.device.sample(  # not `_device`, so that a traced decoder records it
                 batch, self._tables, logits, self._samples, known=self._known_tokens, plain=plain
             )
+
+    def _read_tokens(self) -> None:
+        batch = replace(self._batch, rows=self._batch.rows[: len(self._read)])
+        self._device.row_tokens(batch, self._tables, self._read)
+
+    def _verify(self, samples: int, plain: bool) -> None:
+        self._read_tokens()
+        self._sample(samples, plain)
+        if self.decoder.is_sampler:
+            self._device.accept(self._batch, self._read, self._samples, self.rejected)
+        if self._drafter:
+            self.decoder.broadcast(self.rejected)
 
 
 def _image_positions(decoder: Decoder, limits: Limits) -> ImagePositions | None:

@@ -16,6 +16,8 @@ runs of positions of one choice (a sequence). A decode is a span of length one. 
   slot or page can be reassigned while an earlier step is still using it.
 - A recurrent state cannot be rewound. So a hit ends at one of its snapshots (snapshots.py), and it takes no
   drafts: the next span recomputes those that were accepted.
+- A choice with drafts in flight is planned as if all were accepted. `commit` takes back those that were not,
+  as the device has by then (`Span.slack`).
 - Sliding-window layers free their pages as they go (windows.py). A prompt gets those a chunk at a time, and
   when they run out it is like any choice that grows.
 """
@@ -27,28 +29,30 @@ from itertools import islice
 
 from msgspec.structs import replace
 
-from ...gpu.spans import PAGE_TOKENS, VERIFY_ROWS, Limits, Span, pages_for
+from ...gpu.spans import IN_SLOT, PAGE_TOKENS, VERIFY_ROWS, Limits, Span, pages_for
 from .chunks import chunk_stop, encode_ahead, new_tiles, tile_budget, tile_cost
+from .draft_planner import DraftPlanner
 from .fair_queue import FairQueue
 from .ipc.messages import Generate, Output, Stats, Token, tiles_in
 from .kv_manager import KvManager
 from .request import NOT_FINITE_ERROR, Choice, EngineRequest, ScheduledStep, SlotAdmission, validation_error
 from .speculation import NgramProposer
 
-MAX_DRAFTING_SPANS = 8  # in a larger batch, verifying draft tokens costs more than it saves
+MAX_DRAFTING_SPANS = 8  # in a larger batch, verifying n-gram drafts costs more than it saves
 LOOKAHEAD = 8  # the search for short prompts covers so many callers, and requests of each
 
 
 class Scheduler:
     """Every step that has spans must be run, and committed in order.
 
-    `plan` may run one step ahead of `commit`, unless that step `has_drafts`.
+    `plan` may run one step ahead of `commit`, unless that step `has_host_drafts`.
     """
 
     def __init__(self, limits: Limits, prefix_cache: bool = True) -> None:
         self.kv = KvManager(limits, prefix_cache)
         self.preemptions = self._cache_queries = self._cache_hits = self._drafted = self._accepted = 0
         self._limits = limits
+        self._drafter = DraftPlanner(limits, limits.drafter) if limits.drafts and limits.drafter else None
         self._free_slots = list(reversed(range(limits.slots)))
         self._queue = FairQueue(limits.adapter_slots, limits.slots)
         self._requests: dict[int, EngineRequest] = {}  # unfinished ones, by id
@@ -135,6 +139,8 @@ class Scheduler:
             if not waits:
                 self._add_prefill_chunk(prefilling, step)
         self._admit_waiting(step)
+        if self._drafter:
+            self._drafter.forget(step.spans)
         if limits.drafts:
             self._add_drafts(step)
         return step
@@ -148,8 +154,8 @@ class Scheduler:
             # A choice that stopped or was cancelled after this step was planned has no use for its samples.
             if first == taken or choice.index not in choice.request.unfinished:
                 continue
-            if span.drafts:
-                output = self._verify(choice, span.drafts, samples[first:taken])
+            if span.drafts or span.slack:
+                output = self._verify(choice, span, samples[first:taken])
             else:
                 output = choice.accept(span.stop, samples[first:taken])
             outputs.append(output)
@@ -165,7 +171,8 @@ class Scheduler:
         if choice not in self._queue.running:  # preempted just now
             return
         while self.kv.reach(choice) == choice.num_computed:
-            if (victim := self._queue.victim(self._limits.window)) is choice or victim is None:
+            victim = None if choice.unverified else self._queue.victim(self._limits.window)
+            if victim is choice or victim is None:  # or it needs the page only if no draft is wrong
                 return
             self._preempt(victim)
         self.kv.grow(choice, choice.num_computed + 1)
@@ -224,6 +231,8 @@ class Scheduler:
     def _add_span(self, choice: Choice, step: ScheduledStep, stop: int, samples: int) -> None:
         start = choice.num_computed - choice.num_to_recompute
         span = Span(choice.slot, start, stop, samples)
+        if choice.unverified:
+            span, choice.unverified = replace(span, slack=len(choice.unverified.drafts)), None
         if stop > choice.num_mapped_pages * PAGE_TOKENS:
             span = self.kv.map_pages(choice, span)
         if self.kv.snapshots:
@@ -239,30 +248,43 @@ class Scheduler:
 
     def _add_drafts(self, step: ScheduledStep) -> None:
         """Extend a small step's decodes with draft tokens. They take only spare budget and free pages."""
-        count, limits = len(step.spans), self._limits
-        rows = count + step.recomputed
-        if not 0 < count <= MAX_DRAFTING_SPANS or sum(span.stop - span.start for span in step.spans) > rows:
+        count, limits, drafter = len(step.spans), self._limits, self._drafter
+        rows, most = count + step.recomputed, VERIFY_ROWS // 2 if drafter else MAX_DRAFTING_SPANS
+        if not 0 < count <= most or sum(span.stop - span.start for span in step.spans) > rows:
             return
         spare = min(min(limits.tokens_beside_decodes, VERIFY_ROWS) - rows, step.samples_left)
         per_span = min(limits.drafts, max(spare, 0) // count)
+        wanted = drafter.choose(step, per_span) if drafter else {}
         for index, (span, choice) in enumerate(zip(step.spans, step.choices, strict=True)):
             if not span.samples or span.stop < choice.prompt_len:
                 continue
             room = min(choice.table_stop, self.kv.reach(choice)) - span.stop
-            in_flight = span.stop - choice.length
-            if drafts := choice.proposer.propose(choice.tokens(), in_flight, min(per_span, room)):
+            if drafter:  # a position is left for the next span, which is planned before these are verified
+                drafts = (IN_SLOT,) * min(wanted.get(choice, 0), room, choice.table_stop - span.stop - 1)
+            else:
+                in_flight = span.stop - choice.length
+                drafts = choice.proposer.propose(choice.tokens(), in_flight, min(per_span, room))
+            if drafts:
                 longer = replace(span, stop=span.stop + len(drafts), samples=1 + len(drafts), drafts=drafts)
                 self.kv.grow(choice, longer.stop)
-                step.spans[index] = self.kv.map_pages(choice, longer)
+                step.spans[index] = choice.unverified = self.kv.map_pages(choice, longer)
+                choice.num_computed = choice.next_sample = longer.stop
+                choice.num_to_recompute = len(drafts) if self.kv.snapshots else 0
                 step.has_drafts = True
+        if drafter and step.has_drafts:
+            drafter.add_passes(step)
 
-    def _verify(self, choice: Choice, drafts: tuple[int, ...], samples: tuple[Token, ...]) -> Output:
-        count = choice.verify(drafts, samples)
-        choice.num_to_recompute = count if self.kv.snapshots else 0
-        self._drafted += len(drafts)
-        self._accepted += count
-        last = choice.accept(choice.num_computed, samples[count : count + 1])
-        return replace(last, tokens=samples[:count] + last.tokens)
+    def _verify(self, choice: Choice, span: Span, samples: tuple[Token, ...]) -> Output:
+        accepted, output = choice.verify(span, samples)
+        self._drafted += len(span.drafts)
+        self._accepted += accepted
+        if not self._drafter:
+            choice.proposer.observe(accepted)
+        elif span.drafts:
+            self._drafter.observe(choice, len(span.drafts), accepted)
+            if self.kv.snapshots:
+                self.kv.snapshots.rewind(choice)
+        return output
 
     def _next_waiting(self) -> Choice | None:
         return next(self._queue.candidates(1), None) if self._queue.waiting else None
@@ -284,7 +306,7 @@ class Scheduler:
             return False
 
         self._queue.start(choice)
-        choice.slot = self._free_slots.pop()
+        choice.slot, choice.num_drafted, choice.num_drafted_pages = self._free_slots.pop(), 0, 0
         window = self.kv.admit(choice, hits, whole=whole)
         if first := choice.cached_tokens is None:
             choice.cached_tokens = start

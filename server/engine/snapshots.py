@@ -120,6 +120,14 @@ class SnapshotPool:
         entry = self._take(choice, wanted or position, rolling=not wanted) if due else None
         return span if entry is None else replace(span, snapshot=entry, snapshot_at=own.latest)
 
+    def rewind(self, choice: Choice) -> None:
+        """Once its drafts are verified: give up a snapshot that its next span now ends before."""
+        for written in [each for each in self._written if each[1] is choice and each[2] > choice.length]:
+            self._written.remove(written)
+            self._free(written[0])
+            if own := self._running.get(choice):
+                own.latest -= ROLLING_TOKENS  # so it is due again
+
     def refresh(self, choice: Choice) -> None:
         """As it fills a page, and as it ends: its snapshots are in use, but for those that it has outrun."""
         own = self._running[choice]

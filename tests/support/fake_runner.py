@@ -7,19 +7,22 @@ With recurrent limits, a state is that checksum of the tokens that it has taken,
 With a window, each cell is written to the window pool too, where all that a span can see must still be.
 With two RoPE tables, all of a slot's pages must have been written with the one that its length asks for.
 A cell also depends on the adapter that its slot's adapter slot holds when the step runs.
+With a drafter, a draft is the token that an unconstrained request would sample, unless it `slips`.
 """
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from hashlib import sha256
 from itertools import count
 from zlib import crc32
 
 import numpy as np
+from msgspec.structs import replace
 
-from nybble.gpu.sampling import NO_BIAS, NO_TOKEN, NOT_FINITE, SAMPLE, Bias, Sampling
-from nybble.gpu.spans import PAGE_TOKENS, VERIFY_ROWS
+from nybble.gpu.sampling import NO_BIAS, NO_TOKEN, NOT_FINITE, REJECTED, SAMPLE, Bias, Sampling
+from nybble.gpu.spans import IN_SLOT, PAGE_TOKENS, VERIFY_ROWS
 from nybble.server.engine.ipc.messages import ImageTile, Token, TokenBytes
+from support.fake_drafter import FakeDrafter
 
 VOCAB = 40
 POISON = VOCAB  # never sampled; once it is in the context, the logits are not finite
@@ -100,11 +103,15 @@ class Slot:
     window_pages: list
     rope_table: int
     adapter_slot: int | None
+    drafts: list = field(default_factory=list)  # the drafter's, for this step
+    names: list = field(default_factory=list)  # the drafter's, for its tokens
 
 
 class FakeRunner:
-    def __init__(self, limits):
-        self.limits = limits
+    def __init__(self, limits, slips=lambda position: position * position % 7 == 1):
+        self.limits, self.slips = limits, slips
+        self.drafter = FakeDrafter(limits) if limits.drafter else None
+        self._rejected = {}  # by slot, in the last step that had drafts
         self.steps = []  # the spans of each
         self.ahead = []  # whether each began before the one before it was read
         self.reach = Counter()  # by seed: how far any span went
@@ -125,6 +132,7 @@ class FakeRunner:
             assert adapter.slot in self.resident
             self.resident[adapter.slot] = adapter.adapter
         assert 0 <= slot < self.limits.slots
+        self._rejected.pop(slot, None)
         assert prompt_len <= len(tokens) <= self.limits.session_len
         self.longest_hit = max(self.longest_hit, len(pages))
         table = [None] * (len(pages) - len(window_pages)) + list(window_pages)
@@ -147,6 +155,37 @@ class FakeRunner:
         own = self._slots[slot]
         assert own.computed in [tile.start for tile in own.tiles if tile.pixels]
         self.encoded_ahead.append((len(self.steps), share))
+
+    def run_drafter(self, passes, spans):
+        pages = {span.slot: [*self._slots[span.slot].pages, *span.new_pages] for span in spans}
+        rejected = self._rejected if any(span.slack for span in spans) else {}
+        self.drafter.run(passes, pages, self._slots, rejected, self._guess)
+
+    def _guess(self, slot):
+        text = slot.tokens + slot.drafts
+        context = crc32(b"".join(self._pool[page] for page in slot.pages)[: slot.computed * CELL_BYTES])
+        for token in text[slot.computed :]:
+            context = crc32(make_cell(context, token, self.resident.get(slot.adapter_slot)), context)
+        return (max(self._sample(slot, text, context, None).id, 0) + self.slips(len(text))) % VOCAB
+
+    def _rewind(self, span, moves):
+        """The span as it runs, without any padding."""
+        slot, back = self._slots[span.slot], self._rejected.get(span.slot, 0) * moves
+        assert back <= span.slack
+        if IN_SLOT in span.drafts:
+            assert len(slot.drafts) == len(span.drafts)
+            span, slot.drafts = replace(span, drafts=tuple(slot.drafts)), []
+        return replace(span, start=span.start - back * (not self.limits.recurrent), stop=span.stop - back)
+
+    def forward_and_read(self, spans):
+        self.forward(spans)
+        read = []
+        for planned, span in zip(spans, self._running, strict=True):
+            own = self._slots[span.slot].tokens[span.start : span.stop - len(span.drafts)] + list(span.drafts)
+            read += own + [0] * (planned.stop - planned.start - len(own))
+        assert len(read) <= VERIFY_ROWS
+        self.pending.append(Pending(self, read))
+        return self.pending[-1]
 
     def submit(self, spans):
         self.forward(spans)
@@ -173,8 +212,12 @@ class FakeRunner:
         for span in spans:
             slot = self._slots[span.slot]
             slot.pages += span.new_pages
+            assert not span.new_pages or len(slot.pages) == -(-span.stop // PAGE_TOKENS)
+            assert span.stop <= min(len(slot.pages) * PAGE_TOKENS, self.limits.session_len - 1)
             assert slot.rope_table >= self.limits.rope_table_for(slot.prompt_len, span.stop)
             self._rope_tables |= dict.fromkeys(span.new_pages, slot.rope_table)
+        moves = any(span.slack for span in spans)
+        self._running = spans = [self._rewind(span, moves) for span in spans]
         readers = Counter(page for span in spans for page in self._slots[span.slot].pages)
         for span in spans:
             written = self._slots[span.slot].pages[span.start // PAGE_TOKENS :]
@@ -201,7 +244,10 @@ class FakeRunner:
 
     def sample(self, masks):
         each = map(dict(zip(masks.samples, masks.bits.tolist(), strict=True) if masks else ()).get, count())
-        samples = [sample for span in self.steps[-1] for sample in self._compute(span, each)]
+        computed = {span.slot: list(self._compute(span, each)) for span in self._running}
+        if any(span.drafts for span in self._running):
+            self._rejected = {slot: [it.id for it in own].count(REJECTED) for slot, own in computed.items()}
+        samples = [sample for own in computed.values() for sample in own]
         self.pending.append(Pending(self, samples))
         return self.pending[-1]
 
@@ -211,8 +257,8 @@ class FakeRunner:
         assert span.start == slot.computed < first_draft <= len(slot.tokens)
         assert span.stop < self.limits.session_len
         assert 0 <= span.samples <= span.stop - span.start
-        assert len(slot.pages) * PAGE_TOKENS - self.limits.drafts < span.stop + PAGE_TOKENS
-        assert not span.new_pages or len(slot.pages) == -(-span.stop // PAGE_TOKENS)
+        unused = self.limits.drafts * (2 if self.drafter else 1)
+        assert len(slot.pages) * PAGE_TOKENS - unused < span.stop + PAGE_TOKENS
         recurrent = self.limits.recurrent
         slot.computed = first_draft if recurrent else span.stop
         self.reach[slot.sampling.seed] = max(self.reach[slot.sampling.seed], span.stop)
@@ -222,8 +268,10 @@ class FakeRunner:
             state = self._states[span.slot if span.restore < 0 else span.restore]
             assert state == context, "a state has taken other tokens than those before its span"
         if span.snapshot >= 0:
-            assert span.snapshot_at % PAGE_TOKENS == 0 and span.start < span.snapshot_at <= first_draft
-        read, right = slot.tokens[:first_draft] + list(span.drafts), True
+            assert span.snapshot_at % PAGE_TOKENS == 0 and span.start < span.snapshot_at
+            assert span.snapshot_at <= first_draft + span.slack
+            self._states[span.snapshot] = "padding"
+        read, right, failed = slot.tokens[:first_draft] + list(span.drafts), True, False
         inputs = embedded(read, slot.tiles)
         for position in range(span.start, span.stop):
             cell = make_cell(context, inputs[position], self.resident.get(slot.adapter_slot))
@@ -234,17 +282,18 @@ class FakeRunner:
             context = crc32(cell, context)
             if position < first_draft:
                 self._states[span.slot] = context
-            if span.snapshot >= 0 and position + 1 == span.snapshot_at:
+            if span.snapshot >= 0 and position + 1 == span.snapshot_at <= first_draft:
                 self._states[span.snapshot] = context
             if position < span.stop - span.samples:
                 continue
             sample = self._sample(slot, read[: position + 1], context, next(masks))
-            right = right and read[position] == slot.tokens[position]
+            right = right and read[position] == slot.tokens[position] and not (failed and span.drafts)
+            failed = sample.id < 0
             if position + 1 >= slot.prompt_len and right:
                 assert len(slot.tokens) == position + 1, "a token is sampled twice"
                 slot.tokens.append(max(sample.id, 0))
                 slot.computed = slot.computed if recurrent else position + 1
-            yield sample
+            yield sample if right else Token(REJECTED, 0.0)
 
     @staticmethod
     def _sample(slot, history, context, mask):
@@ -267,6 +316,8 @@ class Pending:
 
     def result(self):
         assert self._runner.pending.pop(0) is self
+        if self._samples and isinstance(self._samples[0], int):
+            return np.array(self._samples)
         rows = np.zeros(len(self._samples), SAMPLE)
         rows["token"] = [sample.id for sample in self._samples]
         rows["logprob"] = [sample.logprob for sample in self._samples]

@@ -28,6 +28,9 @@ class RankGroup:
     def encode_ahead(self, slot: int, share: float) -> None:
         self._calls.append(("encode_ahead", (slot, share)))
 
+    def run_drafter(self, passes: Sequence[Sequence[Span]], spans: Sequence[Span]) -> None:
+        self._calls.append(("run_drafter", (passes, spans)))
+
     def submit(self, spans: Sequence[Span]) -> Pending:
         """Results must be asked for in the order of their steps, and once each."""
         self._send("submit", spans)
@@ -39,6 +42,10 @@ class RankGroup:
 
     def forward(self, spans: Sequence[Span]) -> None:
         self._send("forward", spans)
+
+    def forward_and_read(self, spans: Sequence[Span]) -> Pending:
+        self._send("forward_and_read", spans)
+        return Pending(lambda: self._call("result"))
 
     def sample(self, masks: Masks | None) -> Pending:
         """Every rank computes a shard of the logits, but only rank 0 samples and needs the masks."""

@@ -12,7 +12,7 @@ from ....gpu.backend import Backend
 from ....gpu.collective import Collective
 from ....gpu.device import Device, upload
 from ....gpu.driver import DeviceError
-from ..runner import buckets
+from ..graphs import buckets
 from .process_group import ProcessGroup
 
 TIMED_ALL_REDUCES = 20

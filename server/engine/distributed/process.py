@@ -76,7 +76,7 @@ class RankWorker:
                 self.calls_begun += 1
                 if name == "result":
                     self._engine.send(pending.popleft().result())
-                elif name in ("submit", "sample", "embed"):
+                elif name in ("submit", "sample", "embed", "forward_and_read"):
                     pending.append(getattr(runner, name)(*arguments))
                 elif name == "read_logits":
                     self._engine.send(runner.read_logits(*arguments))

@@ -21,7 +21,8 @@ from ....models.matmul_uses import matmul_uses
 from ....models.weights import ModelWeights
 from ..distributed.process_group import ProcessGroup
 from ..request import SlottedAdapter
-from ..runner import Runner, buckets
+from ..graphs import buckets
+from ..runner import Runner
 
 log = logging.getLogger(__name__)
 

@@ -24,8 +24,8 @@ from ....gpu.driver import DeviceError
 from ....gpu.spans import Span
 from ....models.decoder import Decoder
 from ..distributed.process_group import ProcessGroup
+from ..graphs import buckets
 from ..ipc.messages import EngineOptions
-from ..runner import buckets
 from .milestones import finished
 from .overlap_check import launches_of, overlap_is_safe
 from .trial_steps import StepCall, TrialSteps

@@ -21,6 +21,7 @@ from nybble.gpu.cuda.matmul_heads import matmul_heads_source
 from nybble.gpu.cuda.pool import POOL
 from nybble.gpu.cuda.ranks import RANK_SOURCES
 from nybble.gpu.cuda.slabs import library_sources
+from nybble.gpu.cuda.speculation import SPECULATION_SOURCES
 from nybble.gpu.cuda.vision import full_attention_build, vision_sources
 from nybble.gpu.cuda.wide_attention import WIDE_SHARED_BYTES, wide_sources
 from nybble.gpu.driver import SHARED_BYTES
@@ -89,7 +90,14 @@ def every_source(arch, dtype):
     own |= dict.fromkeys(lora_sources(dtype))
     own |= dict.fromkeys(delta_net_sources(dtype) if arch >= 80 else ())
     own |= dict.fromkeys([*wide_sources(dtype), matmul_heads_source(dtype)] if arch >= 80 else ())
-    return [*own, *library_sources(dtype, WEIGHT_FORMATS), compare_source(dtype), *RANK_SOURCES, POOL]
+    return [
+        *own,
+        *library_sources(dtype, WEIGHT_FORMATS),
+        compare_source(dtype),
+        *RANK_SOURCES,
+        *SPECULATION_SOURCES,
+        POOL,
+    ]
 
 
 def dynamic_shared_bytes(arch, dtype):

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nybble.gpu.sampling import Sampling
-from nybble.gpu.spans import PAGE_TOKENS, Limits, pages_for
+from nybble.gpu.spans import PAGE_TOKENS, DrafterCosts, Limits, pages_for
 from nybble.server.engine.ipc.messages import Generate, PackedPrompt
 from nybble.server.engine.loop import StepLoop
 from support.fake_runner import END, PIECES, POISON, VOCAB, FakeRunner, make_tile, solo
@@ -240,6 +240,30 @@ def test_so_it_does_with_adapters_in_much_more_traffic():
     test_so_it_does_with_adapters_and_the_traffic_reaches_their_hard_cases(range(32, 1000))
 
 
+def test_so_it_does_with_a_draft_model_or_layer_whose_every_cell_is_right(seeds=range(24)):
+    seen = Counter()
+    for seed in seeds:
+        kind = [{}, {"recurrent": True}, {"window": WINDOWS[seed // 6 % len(WINDOWS)]}][seed % 3]
+        limits, requests, events = make_traffic(random.Random(seed), roomy=False, **kind)
+        limits = replace(limits, drafts=[3, 7, 1, 7][seed // 6 % 4], drafter=DrafterCosts(seed % 2 == 1))
+        if seed % 5 == 0 and not limits.recurrent:
+            limits = replace(limits, short_prompt=130, longrope=True)
+        loop = check_outputs_and_leaks(limits, requests, events)
+        runner = loop._runner
+        seen["guessed"] += 0 < loop.stats.accepted < loop.stats.drafted
+        seen["preempted"] += loop.preemptions > 0 and loop.stats.accepted > 0
+        seen["caught up"] += any(not spans[0].samples for spans in runner.drafter.passes)
+        seen["slack beside a prefill"] += any(
+            any(it.slack for it in step) and any(it.start == 0 for it in step) for step in runner.steps
+        )
+    assert min(seen.values()) >= 2, seen
+
+
+@pytest.mark.exhaustive
+def test_so_it_does_with_a_drafter_in_much_more_traffic():
+    test_so_it_does_with_a_draft_model_or_layer_whose_every_cell_is_right(range(24, 600))
+
+
 def check_outputs_and_leaks(limits, requests, events, prefix_cache=True):
     runner, loop, outputs, cancelled = play(limits, events, prefix_cache)
 
@@ -267,7 +291,7 @@ def check_outputs_and_leaks(limits, requests, events, prefix_cache=True):
     queue = loop._scheduler._queue
     assert not (queue.running or queue._queues or queue._loads), "something is kept for a caller who has gone"
     for before, ahead in zip(runner.steps, runner.ahead[1:], strict=False):
-        assert not (ahead and any(span.drafts for span in before))
+        assert limits.drafter or not (ahead and any(span.drafts for span in before))
     for id in range(limits.slots + 1):
         loop.add(Generate(-1 - id, [0], max_tokens=1))
     loop.step()

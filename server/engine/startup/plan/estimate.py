@@ -27,7 +27,9 @@ from .....models.sharding import Shard
 from .....models.tensor_parallel import Rank
 from .....models.weights import ModelWeights
 from ...drafter import Draft
-from ...runner import Runner, buckets
+
+from ...graphs import buckets
+from ...runner import Runner
 from .. import overlap_check
 
 # The most that an operation adds to a graph, if that is not one launch.

@@ -11,8 +11,8 @@ from nybble import NybbleError
 from nybble.gpu.emulator.backend import EmulatorBackend
 from nybble.gpu.emulator.driver import EmulatedDriver
 from nybble.gpu.spans import Span
+from nybble.server.engine.graphs import buckets
 from nybble.server.engine.ipc.messages import EngineOptions
-from nybble.server.engine.runner import buckets
 from nybble.server.engine.startup.start import start_runner
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
 from support.devices import GPU_BYTES, AsGpu
