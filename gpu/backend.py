@@ -79,6 +79,7 @@ class Backend(ABC):
 
     profile = HOST
     captures_vision = False  # whether a vision encoder can be captured in a graph
+    keeps_time = True  # whether the time that its work takes says anything of a real device
     tunes_at_start = False  # if not, it only uses the winners of `nybble bench tune`
 
     def deadline(self, seconds: float) -> AbstractContextManager[None]:

@@ -17,6 +17,7 @@ from .driver import EmulatedDriver
 
 
 class EmulatorBackend(KernelBackend):
+    keeps_time = False
     driver: EmulatedDriver
 
     def connect(self, rank: int, size: int, all_gather: AllGather, host: str) -> Collective:

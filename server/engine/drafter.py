@@ -29,7 +29,7 @@ from .graphs import Graphs, capture
 
 
 class Draft(NamedTuple):
-    """A loaded draft model or layer."""
+    """A draft model or a draft layer. Its KV cache never uses a window pool."""
 
     decoder: Decoder
     formats: Sequence[KvFormat]

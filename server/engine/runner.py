@@ -24,7 +24,6 @@ from ...gpu.spans import VERIFY_ROWS, DrafterCosts, Limits, Span, pages_for
 from ...gpu.tables import BIAS, SETTINGS, MaskWriter, Tables, bias_row, is_plain, settings_row
 from ...models.blocks.step import StepAdapters
 from ...models.decoder import Decoder
-
 from .drafter import Draft, Drafter
 from .graphs import Graphs, buckets, capture
 from .ipc.messages import ImageTile

@@ -19,6 +19,7 @@ from nybble.gpu.selfcheck.delta_net import SHORT_SPANS, delta_net_error_ratio, l
 from nybble.gpu.selfcheck.experts import routing_error_ratio
 from nybble.gpu.selfcheck.matmul import matmul_error_ratio
 from nybble.gpu.selfcheck.pool import pool_error_ratio
+from nybble.gpu.selfcheck.speculation import speculation_error_ratio
 from nybble.gpu.spans import Span
 from nybble.models.families.settings import DecoderSettings
 from nybble.server.engine.ipc.messages import EngineOptions
@@ -305,6 +306,20 @@ def test_pooling_passes_at_more_columns_than_threads_and_a_lost_tile_is_seen(pla
     assert pool_error_ratio(open_device("float16-forward", hidden=2056)) <= 1
     plant("common/pool.cu", "first == start ?", "true ?")
     assert pool_error_ratio(open_device("float16-forward")) > 1
+
+
+@pytest.mark.parametrize(
+    ("kernel", "right", "wrong"),
+    [
+        ("accept", "if (wrong || ", "if ("),
+        ("rewind", "prefill_items[i].start -=", "prefill_items[i].start +="),
+        ("hidden_states", "chunk += THREADS", "chunk += 2 * THREADS"),
+    ],
+)
+def test_a_fault_between_the_passes_of_speculation_is_seen(plant, kernel, right, wrong):
+    assert speculation_error_ratio(open_device("float16-forward")) == 0
+    plant(f"speculation/{kernel}.cu", right, wrong)
+    assert speculation_error_ratio(open_device("float16-forward")) > 1
 
 
 def test_graphs_that_disagree_are_dropped(folder, caplog):

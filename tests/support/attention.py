@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+from msgspec import structs
 
 from nybble.gpu.attention import ORDINARY
 from nybble.gpu.cuda.array import DeviceArray
@@ -41,6 +42,19 @@ def on_device(device, options):
     return options if options.sinks is None else replace(options, sinks=upload(device, options.sinks))
 
 
+def rewound_batch(device, spans, work, slot_pages, rejected):
+    """These spans, as planned `rejected` positions later and with that much slack, and then moved back."""
+    if not rejected:
+        return padded_batch(device, spans, work, slot_pages)
+    later = [
+        structs.replace(it, start=it.start + rejected, stop=it.stop + rejected, slack=rejected)
+        for it in spans
+    ]
+    batch = padded_batch(device, later, work, slot_pages)
+    device.rewind(batch, upload(device, np.full(len(spans), rejected, np.int32)), padded=False)
+    return batch
+
+
 def check(
     device,
     ranges,
@@ -55,11 +69,12 @@ def check(
     gated=False,
     row="qkv",
     options=ORDINARY,
+    rejected=0,
     **work,
 ):
     """`normed` may be "values", to norm those too. `row` is "q", "qk" or "qkv"."""
     rng, longest = np.random.default_rng(0), max(stop for _, stop in ranges)
-    slot_pages = -(-longest // 64)
+    slot_pages = -(-(longest + rejected) // 64)
     pages = rng.permutation(len(ranges) * slot_pages).reshape(len(ranges), -1).astype(np.int32)
     cache = np.full((pages.size, kv_heads, 2, 64, size), np.nan, device.kv_dtype)
     angles = np.arange(longest)[:, None] * 100.0 ** -np.linspace(0, 1, size // 2)
@@ -103,7 +118,7 @@ def check(
             Span(each.slot, each.start, each.stop, 0, drafts=(0,) * (each.stop - each.start - 1))
             for each in spans
         ]
-    batch = padded_batch(device, spans, work_of(device, window=window, **work), slot_pages)
+    batch = rewound_batch(device, spans, work_of(device, window=window, **work), slot_pages, rejected)
     qkv = narrow(np.vstack([*new_rows, np.full((SPARE, new_rows[0].shape[1]), np.nan)]))
     qkv, rope, cache = upload(device, qkv), upload(device, rope), upload(device, as_bytes(cache))
     table, pool = pages.copy(), cache

@@ -10,8 +10,8 @@ from nybble.gpu.device import Norm, upload, upload_format
 from nybble.gpu.kv_cache import KvFormat, LayerCache
 from nybble.gpu.spans import Span
 from nybble.gpu.tables import Tables
-from support.attention import FAR_PAGE, work_of
-from support.devices import SPARE, assert_close, open_device, padded_batch, rounding
+from support.attention import FAR_PAGE, rewound_batch, work_of
+from support.devices import SPARE, assert_close, open_device, rounding
 
 SLOTS, SLOT_PAGES, EPSILON = 3, 11, 0.25
 LENGTH = 64 * SLOT_PAGES
@@ -98,14 +98,14 @@ class Layer:
         turned = [records["turned"][pages, :, tokens].astype(np.float64)] if self.roles == 1 else []
         return np.concatenate([heads[:, :, 0], *turned], axis=2), heads[:, :, -1]
 
-    def step(self, ranges, rows, drafts=False, **work):
+    def step(self, ranges, rows, drafts=False, rejected=0, **work):
         """Positions [start, stop) of slots 0, 1 and so on, whose inputs are `rows`. Returns the output."""
         device = self.device
         spans = [
             Span(slot, start, stop, 0, drafts=(0,) * (stop - start - 1) * drafts)
             for slot, (start, stop) in enumerate(ranges)
         ]
-        batch = padded_batch(device, spans, work_of(device, **work), SLOT_PAGES)
+        batch = rewound_batch(device, spans, work_of(device, **work), SLOT_PAGES, rejected)
         rows = np.vstack([rows, np.full((SPARE, rows.shape[1]), np.nan, rows.dtype)])
         rope = np.stack([np.cos(self.angles), np.sin(self.angles)], axis=-1).astype(np.float32)
         pool, out = upload(device, self.pool), device.empty((len(rows), self.shape.heads * 512), device.dtype)

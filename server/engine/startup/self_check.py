@@ -14,7 +14,7 @@ from ....gpu.sampling import Sampling
 from ....gpu.selfcheck.attention import Feature
 from ....gpu.selfcheck.kernels import ModelUses
 from ....gpu.selfcheck.result_cache import SelfCheckResult
-from ....gpu.spans import PAGE_TOKENS, Span
+from ....gpu.spans import IN_SLOT, PAGE_TOKENS, Span
 from ....models.blocks.attention import Attention, AttentionConfig
 from ....models.decoder import Decoder
 from ....models.matmul_uses import matmul_uses
@@ -129,4 +129,11 @@ def _trial_steps(runner: Runner, thorough: bool) -> list[bytes]:
         runner.admit(0, [1], 1, (), Sampling())
         got = runner.submit([Span(0, 0, 2, 2, new_pages=(0,), drafts=(2,))]).result()
         results.append(got["token"].tobytes() + got["logprob"].tobytes())
+    if limits.drafter and min(limits.session_len - 2, limits.step_samples) > 2:
+        length = 1 + limits.drafter.is_layer  # of a prompt, after which the drafter's pass has two rows
+        runner.admit(0, [1] * length, length, (), Sampling())
+        runner.submit([Span(0, 0, length, 1, new_pages=(0,))]).result()
+        spans = [Span(0, length, length + 2, 2, drafts=(IN_SLOT,))]
+        runner.run_drafter([[Span(0, 0, 2, 1)]], spans)
+        results.append(runner.submit(spans).result()["logprob"].tobytes())
     return results

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -22,6 +23,7 @@ from ....models.decoder import Decoder, LoadedModel
 from ....models.weights import ModelWeights
 from ..distributed.link import check_link, connect
 from ..distributed.process_group import ONE_RANK, ProcessGroup
+from ..draft_costs import measure_costs
 from ..drafter import Draft
 from ..ipc.messages import EngineOptions, Ready
 from ..runner import Runner
@@ -120,6 +122,8 @@ def start_runner(
         finished("graphs")
 
         check_invariance(runner, group, backend.profile.thorough)
+        if drafts and backend.keeps_time:
+            runner.limits = replace(runner.limits, drafter=group.share(measure_costs(runner, group.all))[0])
 
     summary = _summary(runner, options, plan, cache)
     seconds = options.step_timeout or backend.profile.step_seconds

@@ -27,7 +27,6 @@ from .....models.sharding import Shard
 from .....models.tensor_parallel import Rank
 from .....models.weights import ModelWeights
 from ...drafter import Draft
-
 from ...graphs import buckets
 from ...runner import Runner
 from .. import overlap_check

@@ -154,7 +154,8 @@ class Planner:
         formats = sorted(self._estimator(rank, on_host=False).formats(), key=str)
         bits = [bits for bits in KV_BITS if bits >= ASKED_BITS[self.options.kv_cache]]
         head_sizes, dynamic = (vision.head_sizes, bool(vision.dynamic)) if vision else ((), False)
-        return KernelNeeds(self.dtype, capacity, formats, bits, head_sizes, len(self.shards) > 1, dynamic)
+        kinds = len(self.shards) > 1, dynamic, limits.drafts > 0
+        return KernelNeeds(self.dtype, capacity, formats, bits, head_sizes, *kinds)
 
     def draft_needs(self, rank: int, limits: Limits) -> KernelNeeds:
         draft = self._estimator(rank, on_host=False).draft
