@@ -88,6 +88,17 @@ dtype_flag = _flag(
     "--dtype",
     "Precision of activations. auto follows the checkpoint. float32 is the CPU's slow reference path.",
 )
+speculate_flag = _flag(
+    "--speculate",
+    "Guess tokens from the request's text (ngram), with --draft-model (draft), or with the checkpoint's "
+    "own draft layer (mtp). It changes only rounding.",
+)
+draft_model_flag = _flag(
+    "--draft-model", "A small model with the same vocabulary: a folder or a hub id.", metavar="MODEL"
+)
+draft_tokens_flag = _flag(
+    "--draft-tokens", "Most tokens to guess in a step. Fewer are, as acceptance falls.", MAX_DRAFTS
+)
 threads_flag = _flag(
     "--threads", "For --device cpu, over all ranks. By default, the cores that the process may use.", 1024
 )
@@ -142,13 +153,9 @@ _ENGINE_FLAGS = (
         "For Qwen3.5: a larger image is scaled down to this. By default 2048, and 0 serves only text.",
         type=click.IntRange(0, 1 << 14),
     ),
-    _flag(
-        "--speculate",
-        "Guess tokens from the request's text (ngram), with --draft-model (draft), or with the checkpoint's "
-        "own draft layer (mtp). It changes only rounding.",
-    ),
-    _flag("--draft-model", "A small model with the same vocabulary: a folder or a hub id.", metavar="MODEL"),
-    _flag("--draft-tokens", "Most tokens to guess in a step. Fewer are, as acceptance falls.", MAX_DRAFTS),
+    speculate_flag,
+    draft_model_flag,
+    draft_tokens_flag,
     _flag(
         "--adapters",
         "LoRA adapters, each a folder or a hub id. A request chooses one by giving its NAME as `model`.",

@@ -7,7 +7,7 @@
 // Work: one block, with a thread for each span. Reference: gpu/cpu/speculation.py.
 #include "sampling/sampling.cuh"
 
-constexpr int REJECTED = -3;
+constexpr int REJECTED = -3;  // no row reads it, so all that follow one are rejected too
 
 KERNEL(THREADS) accept(const Counts* counts, const Row* rows, const int* row_indices, const int* read, Sample* samples,
                        int slots, int* rejected) {
@@ -21,7 +21,7 @@ KERNEL(THREADS) accept(const Counts* counts, const Row* rows, const int* row_ind
     int wrong = 0;
 #pragma unroll 1
     for (int sample = first + 1; sample < count && slot_of(sample) == slot; ++sample)
-      if (wrong || samples[sample - 1].token != read[row_indices[sample]]) samples[sample].token = REJECTED, ++wrong;
+      if (samples[sample - 1].token != read[row_indices[sample]]) samples[sample].token = REJECTED, ++wrong;
     rejected[slot] = wrong;
   }
 }

@@ -278,7 +278,9 @@ class Runner:
 
     def _forward(self, extent: Extent, adapted: bool) -> None:
         lora = self._lora(extent, adapted)
-        self._keep(extent, self.decoder.forward(extent.of(self._batch), self._tables, self._states, None, lora))
+        self._keep(
+            extent, self.decoder.forward(extent.of(self._batch), self._tables, self._states, None, lora)
+        )
 
     def _keep(self, extent: Extent, hidden: Array) -> None:
         if self._drafter:

@@ -311,7 +311,7 @@ def test_pooling_passes_at_more_columns_than_threads_and_a_lost_tile_is_seen(pla
 @pytest.mark.parametrize(
     ("kernel", "right", "wrong"),
     [
-        ("accept", "if (wrong || ", "if ("),
+        ("accept", "++wrong", "wrong = 1"),
         ("rewind", "prefill_items[i].start -=", "prefill_items[i].start +="),
         ("hidden_states", "chunk += THREADS", "chunk += 2 * THREADS"),
     ],

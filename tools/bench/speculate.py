@@ -1,4 +1,4 @@
-"""`nybble bench speculate`: the same greedy requests, with and without speculation by prompt lookup."""
+"""`nybble bench speculate`: the same greedy requests, with and without speculation."""
 
 from __future__ import annotations
 
@@ -8,15 +8,18 @@ from typing import Any
 
 import click
 import msgspec
+import numpy as np
 
 from ...gpu.sampling import Sampling
 from ...models.checkpoint.source import resolve_model
 from ...models.config import read_config
-from ...server.engine.ipc.messages import EngineOptions, Generate
+from ...server.engine.ipc.messages import EngineOptions, Generate, TokenBytes, TokenRules
 from ...server.engine.loop import StepLoop
+from ...server.engine.runner import Runner
+from ...server.engine.startup.draft import with_draft_fetched
 from ...server.engine.startup.start import start_runner
 from ...server.text.tokenizer.tokenizer import Tokenizer
-from ..options import device_flag, dtype_flag
+from ..options import device_flag, draft_model_flag, draft_tokens_flag, dtype_flag, speculate_flag
 from .flags import json_flag
 from .tables import columns, figure, json_text
 
@@ -40,6 +43,8 @@ TASKS = {
     "edit code": f"Rename the variable total to amount in this function.\n\n```python\n{CODE}\n```",
     "open chat": "Tell me about the history of lighthouses.",
 }
+# Open chat again, in a random few of the tokens. A draft model or layer does not know which.
+POOR_DRAFTS, ONE_TOKEN_IN = "poor drafts", 100
 
 
 class SpeculateRow(msgspec.Struct):
@@ -63,49 +68,61 @@ class SpeculateRow(msgspec.Struct):
         }
 
 
-def _answer(loop: StepLoop, request: Generate) -> tuple[list[int], int, float]:
-    """The tokens, the steps that gave them, and the seconds."""
+def _answer(runner: Runner, loop: StepLoop, request: Generate) -> tuple[list[int], int, float]:
+    """The tokens, the steps that gave them, and the seconds. Those include a drafter's work on the prompt."""
     loop.add(request)
-    tokens, times = list[int](), []
+    loop.step()
+    runner.decoder.device.read(runner.rejected)  # waits for that step, which is the prefill
+    tokens, steps, start = list[int](), 0, time.perf_counter()
     while loop.busy:
         for output in loop.step():
             if output.error:
                 raise click.ClickException(output.error)
             tokens += (token.id for token in output.tokens)
-            times.append(time.perf_counter())
-    return tokens, len(times), time.perf_counter() - times[0]
+            steps += 1
+    return tokens, steps, time.perf_counter() - start
 
 
 @click.command()
 @click.argument("model")
 @device_flag
 @dtype_flag
+@speculate_flag
+@draft_model_flag
+@draft_tokens_flag
 @click.option("--max-tokens", type=click.IntRange(2, 4096), default=128, metavar="N", help="In each answer.")
 @json_flag
 def speculate(model: str, max_tokens: int, as_json: bool, **flags: Any) -> None:
-    """Count the tokens a step that --speculate ngram gets from MODEL, and check that its text is the same.
+    """Count the tokens a step that speculation gets from MODEL, and check that its text is the same.
 
-    MODEL is a folder or a Hugging Face id, of a model that follows instructions.
+    MODEL is a folder or a Hugging Face id, of a model that follows instructions. --speculate is ngram, unless
+    it or --draft-model is given.
     """
     folder = resolve_model(model)
     config = read_config(folder)
     tokenizer = Tokenizer(folder, vocab_size=config.vocab_size, stop_ids=config.stop_ids)
+    if flags["speculate"] == "off" and not flags["draft_model"]:
+        flags["speculate"] = "ngram"
     options = EngineOptions(
         folder=str(folder),
         known_tokens=tokenizer.vocabulary.known_tokens,
         session_len=min(1024 + max_tokens, config.context),
         max_batch_size=1,
-        speculate="ngram",
         **flags,
     )
-    runner, rows = start_runner(options)[0], []
-    for task, text in TASKS.items():
+    runner, rows, vocabulary = start_runner(with_draft_fetched(options))[0], [], tokenizer.vocabulary
+    pieces = TokenBytes(vocabulary.pieces, vocabulary.special_ids, vocabulary.known_tokens)
+    few = np.random.default_rng(0).permutation(vocabulary.known_tokens)[::ONE_TOKEN_IN].astype(np.int32)
+    for task, text in (TASKS | ({POOR_DRAFTS: TASKS["open chat"]} if runner.draft else {})).items():
         if tokenizer.template:
             text = tokenizer.template.render([{"role": "user", "content": text}])
         request = Generate(0, tokenizer.encode(text), max_tokens, Sampling(temperature=0), tokenizer.stop_ids)
-        plain, _, plain_seconds = _answer(StepLoop(runner, replace(runner.limits, drafts=0)), request)
-        tokens, steps, seconds = _answer(loop := StepLoop(runner), request)
-        answer = b"".join(tokenizer.vocabulary.pieces[id] for id in tokens).decode(errors="replace")
+        if task == POOR_DRAFTS:
+            request = msgspec.structs.replace(request, stop_ids=frozenset(), rules=TokenRules(few.tobytes()))
+        plain_loop = StepLoop(runner, replace(runner.limits, drafts=0), pieces)
+        plain, _, plain_seconds = _answer(runner, plain_loop, request)
+        tokens, steps, seconds = _answer(runner, loop := StepLoop(runner, pieces=pieces), request)
+        answer = b"".join(vocabulary.pieces[id] for id in tokens).decode(errors="replace")
         drafts, speedup = (loop.stats.drafted, loop.stats.accepted), plain_seconds / seconds
         rows.append(SpeculateRow(task, len(tokens), steps, *drafts, tokens == plain, speedup, answer))
     click.echo(json_text(rows) if as_json else columns([row.cells() for row in rows]))

@@ -20,8 +20,8 @@ from ....models.decoder import Decoder
 from ....models.matmul_uses import matmul_uses
 from ....models.weights import ModelWeights
 from ..distributed.process_group import ProcessGroup
-from ..request import SlottedAdapter
 from ..graphs import buckets
+from ..request import SlottedAdapter
 from ..runner import Runner
 
 log = logging.getLogger(__name__)

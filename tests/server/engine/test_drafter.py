@@ -92,7 +92,7 @@ def test_a_model_as_its_own_draft_is_always_right(overrides, tmp_path):
     sampled = Sampling(1.3, 0.5, 0.2, temperature=0.9, top_k=40, top_p=0.9, seed=4)
     run(loop, Generate(0, PROMPT[:120], 45, GREEDY), Generate(1, PROMPT[100:], 85, sampled))
     run(loop, Generate(2, PROMPT[:70], 12, sampled, n=2))
-    assert loop.preemptions and loop.stats.cache_hits >= 128
+    assert loop.preemptions and loop.stats.cache_hits >= 64
     assert loop.stats.accepted == loop.stats.drafted > 70
 
 

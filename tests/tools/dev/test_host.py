@@ -53,3 +53,10 @@ def test_speculation_is_compared_with_plain_decoding(folder):
     rows = json.loads(bench("speculate", folder, "--device", "cpu", "--max-tokens", 12, "--json").stdout)
     assert len(rows) == 3
     assert all(row["same_text"] and row["tokens"] == row["steps"] + row["accepted"] for row in rows)
+
+
+def test_so_is_a_draft_model_also_where_its_drafts_are_poor(folder):
+    flags = ("--device", "cpu", "--draft-model", folder, "--max-tokens", 6, "--json")
+    *_, chat, poor = rows = json.loads(bench("speculate", folder, *flags).stdout)
+    assert len(rows) == 4 and all(row["same_text"] for row in rows)
+    assert chat["accepted"] == chat["drafted"] > 0 and poor["accepted"] < poor["drafted"]
