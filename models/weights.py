@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
@@ -15,6 +16,7 @@ from ..gpu.formats.base import Cut, Floats, Weight
 from ..gpu.formats.fusing import in_one_format
 from .blocks.block import BlockConfig, BlockWeights
 from .blocks.per_layer import PerLayerWeights
+from .checkpoint.folded import ChannelScales
 from .checkpoint.locations import (
     GainLocation,
     MatrixLocation,
@@ -33,6 +35,7 @@ class ModelWeights(ABC):
     """Given a shard, a method reads and returns only that rank's part."""
 
     config: ModelConfig
+    folder: Path | None = None
 
     def read_ahead(self) -> AbstractContextManager[None]:
         """Within the block, any files are read in the background, in the order of the layers."""
@@ -97,6 +100,13 @@ class ModelWeights(ABC):
         }
         experts = _LazyExperts(range(len(own.experts)), matrices)
         return BlockWeights(own, gains, matrices(None), experts, parameters)
+
+    def first_gain(self) -> Floats:
+        return self._gain(next(iter(gain_locations(self.config, 0).values())))
+
+    def folded_scales(self, layer: int) -> dict[str, ChannelScales] | None:
+        """By role. None if the files do not say whether a quantizer folded any."""
+        return None
 
     def channel_order(self, location: MatrixLocation) -> NDArray[Any] | None:
         """For a matrix of an MLP whose channels are read in another order: the stored channel of each."""

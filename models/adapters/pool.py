@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,10 +23,12 @@ from ...gpu.lora import (
     padded,
 )
 from ..blocks.step import StepAdapters
+from ..checkpoint.folded import ChannelScales
 from ..checkpoint.locations import MatrixLocation
 from ..decoder import LoadedModel
 from ..weights import ModelWeights
-from .adapter import Adapter, adaptable
+from .adapter import Adapter, Update, adaptable
+from .rescaled import needs_scales
 
 Part = tuple[MatrixLocation, Cut]  # of a matmul, and this rank's share of it
 
@@ -74,9 +77,14 @@ class AdapterPool:
 
     def read(self, weights: ModelWeights) -> None:
         """Copy this rank's part of every adapter out of its file, into `host_bytes` of memory."""
-        self._packed = [
-            [_pack(each, weights, *matmul) for matmul in self._matmuls] for each in self._adapters
-        ]
+        bases = dict.fromkeys(adapter.base for adapter in self._adapters)
+        rescaled = {base for base in bases if needs_scales(base, weights)}
+        scales_of, self._packed = lru_cache(1)(weights.folded_scales), [[] for _ in self._adapters]
+        for lora, parts in self._matmuls:
+            scales = (rescaled and scales_of(parts[0][0].layer)) or {}
+            for adapter, packed in zip(self._adapters, self._packed, strict=True):
+                own = scales if adapter.base in rescaled else {}
+                packed.append(_pack(lora, [_as_loaded(adapter, weights, own, *part) for part in parts]))
 
     def load(self, slot: int, index: int) -> None:
         """Enqueue the copy of an adapter into a slot. Steps that are already enqueued see the old one."""
@@ -116,30 +124,38 @@ def _rank(adapter: Adapter, location: MatrixLocation) -> int:
     return len(update.a) if (update := adapter.updates.get(location.module)) else 0
 
 
-def _pack(adapter: Adapter, weights: ModelWeights, lora: Lora[Array], parts: list[Part]) -> _Packed:
-    ranks = [_rank(adapter, location) for location, _ in parts]
-    a = [np.zeros((padded(rank, RANK_STEP), lora.a.shape[3]), lora.a.dtype) for rank in ranks]
-    packed = _Packed(a, np.zeros((max(map(len, a)), lora.b.shape[2]), lora.b.dtype), np.zeros(len(a), FACTOR))
-    for part, ((location, cut), rank, first) in enumerate(zip(parts, ranks, lora.columns, strict=False)):
-        if rank:
-            own_a, own_b, scale = _as_loaded(adapter, weights, location, cut)
-            a_unit, b_unit = _unit(own_a), _unit(own_b)
-            packed.a[part][:rank, : len(cut.inputs)] = own_a / a_unit
-            packed.b[:rank, first : first + len(cut.outputs)] = own_b.T / b_unit
-            packed.factors[part] = rank, scale * a_unit * b_unit
-    return packed
-
-
 def _as_loaded(
-    adapter: Adapter, weights: ModelWeights, location: MatrixLocation, cut: Cut
-) -> tuple[Floats, Floats, float]:
-    """A's inputs and B's outputs follow those of the base's matrix, which reading has reordered and cut."""
-    a, b, scale = adapter.updates[location.module]
-    rows, columns = location.rows(), np.arange(a.shape[1])
+    adapter: Adapter,
+    weights: ModelWeights,
+    scales: Mapping[str, ChannelScales],
+    location: MatrixLocation,
+    cut: Cut,
+) -> Update | None:
+    """A's inputs and B's outputs follow those of the base's matrix: rescaled, reordered and cut."""
+    if not (update := adapter.updates.get(location.module)):
+        return None
+    a, b = update.a.astype(np.float32), update.b[location.rows()].astype(np.float32)
+    if own := scales.get(location.role):
+        a, b = a * own.inputs, b * own.outputs[:, None]
     if (order := weights.channel_order(location)) is not None:
-        rows, columns = (rows, order) if location.role == "down" else (rows[order], columns)
-    rows, columns = rows[cut.outputs.start : cut.outputs.stop], columns[cut.inputs.start : cut.inputs.stop]
-    return a[:, columns].astype(np.float32), b[rows].astype(np.float32), scale
+        a, b = (a[:, order], b) if location.role == "down" else (a, b[order])
+    return Update(
+        a[:, cut.inputs.start : cut.inputs.stop], b[cut.outputs.start : cut.outputs.stop], update.scale
+    )
+
+
+def _pack(lora: Lora[Array], updates: list[Update | None]) -> _Packed:
+    ranks = [padded(len(update.a), RANK_STEP) if update else 0 for update in updates]
+    a = [np.zeros((rank, lora.a.shape[3]), lora.a.dtype) for rank in ranks]
+    packed = _Packed(a, np.zeros((max(ranks), lora.b.shape[2]), lora.b.dtype), np.zeros(len(a), FACTOR))
+    for part, update in enumerate(updates):
+        if update:
+            (rank, inputs), first = update.a.shape, lora.columns[part]
+            a_unit, b_unit = _unit(update.a), _unit(update.b)
+            a[part][:rank, :inputs] = update.a / a_unit
+            packed.b[:rank, first : first + len(update.b)] = update.b.T / b_unit
+            packed.factors[part] = rank, update.scale * a_unit * b_unit
+    return packed
 
 
 def _unit(values: Floats) -> float:

@@ -19,6 +19,7 @@ from ..config import ModelConfig
 from ..families.table import FAMILIES
 from ..sharding import whole
 from ..weights import ModelWeights
+from .folded import ChannelScales, read_scales
 from .inventory import FLOATS, Inventory
 from .locations import (
     GainLocation,
@@ -50,6 +51,7 @@ def open_weights(folder: Path, config: ModelConfig) -> ModelWeights:
 class _Checkpoint(ModelWeights):
     def __init__(self, folder: Path, config: ModelConfig) -> None:
         self.config, self._names = config, (names := config.names)
+        self.folder = folder
         self._inventory = inventory = Inventory(folder, names)
         self._vectors: dict[str, StoredTensor] = {}  # gains and parameters, by tensor name
         self._linears: dict[str, LinearReader] = {}  # by module name
@@ -117,6 +119,11 @@ class _Checkpoint(ModelWeights):
 
     def encoder_tensors(self) -> dict[str, NDArray[Any]]:
         return {name: tensor.array() for name, tensor in self._encoder.items()}
+
+    def folded_scales(self, layer: int) -> dict[str, ChannelScales] | None:
+        norm, blocks = next(iter(gain_locations(self.config, layer).values())), self.config.layers[layer]
+        shapes = {role: each.cut.shape for block in blocks for role, each in block.matrices.items()}
+        return read_scales(self._vectors[f"{norm.module}.weight"].path, layer, shapes)
 
     def channel_order(self, location: MatrixLocation) -> NDArray[np.intp] | None:
         """The MLP's channels may go in any order, so they go in down's."""

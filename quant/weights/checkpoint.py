@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from ... import NybbleError
 from ...gpu.formats.base import release_pages
 from ...models.blocks.block import BlockWeights
+from ...models.checkpoint.folded import ChannelScales, scales_metadata
 from ...models.checkpoint.inventory import FLOATS
 from ...models.checkpoint.stored_tensor import DTYPES
 from ...models.checkpoint.tensor_files import INDEX, map_tensors
@@ -28,8 +29,18 @@ def shard_path(folder: Path, config: ModelConfig, index: int) -> Path:
     return folder / f"model-{index + 1:05}-of-{len(config.layers) + 1:05}.safetensors"
 
 
-def write_layer(folder: Path, config: ModelConfig, index: int, layer: list[BlockWeights]) -> None:
-    _write_shard(shard_path(folder, config, index), layer_tensors(config, index, layer))
+def write_layer(
+    folder: Path,
+    config: ModelConfig,
+    index: int,
+    layer: list[BlockWeights],
+    scales: Mapping[str, ChannelScales],
+) -> None:
+    _write_shard(
+        shard_path(folder, config, index),
+        layer_tensors(config, index, layer),
+        **scales_metadata(index, scales),
+    )
 
 
 def write_the_rest(
@@ -83,11 +94,11 @@ def tensor_bytes(folder: Path) -> int:
     return sum(tensor.nbytes for tensor in map_tensors(folder).values())
 
 
-def _write_shard(path: Path, tensors: dict[str, NDArray[Any]]) -> None:
+def _write_shard(path: Path, tensors: dict[str, NDArray[Any]], **metadata: str) -> None:
     """A tensor at a time: the safetensors library would hold two copies of them all."""
     names = sorted(tensors, key=lambda name: (-tensors[name].itemsize, name))  # which aligns each
     spellings, end = {dtype: spelling for spelling, dtype in DTYPES.items()}, 0
-    entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}  # transformers wants that word
+    entries: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata}}  # transformers wants that word
     for name in names:
         tensor = tensors[name]
         offsets = end, (end := end + tensor.nbytes)

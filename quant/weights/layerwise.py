@@ -14,6 +14,7 @@ from .awq import quantize_block
 from .calibration import Calibration, Statistics, measure_block
 from .checkpoint import shard_path, write_layer
 from .fitting import Residuals
+from .folded import folded_scales
 from .precision import Precision, uniform
 from .rounding import round_block
 from .smoothquant import smooth_block
@@ -66,5 +67,8 @@ def quantize_layers(
     left = range(done, len(config.layers))
     for index in tqdm(left, "Quantizing", len(config.layers), initial=done, unit="layer", leave=False):
         with layer_of(weights, index) as layer:
-            write_layer(work.draft, config, index, [quantized(index, block, streams) for block in layer])
+            blocks = [quantized(index, block, streams) for block in layer]
+            scales = {} if method == "rtn" else folded_scales(layer, blocks)
+            write_layer(work.draft, config, index, blocks, scales)
+            del blocks  # before the next layer's are made
         work.save_progress(index + 1, streams, always=index + 1 == len(config.layers))

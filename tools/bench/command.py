@@ -19,6 +19,7 @@ COMMANDS = {
     "weights": "bench.weights:weights",
     "host": "dev.host:host",
     "speculate": "bench.speculate:speculate",
+    "lora": "bench.lora:lora",
     "scale": "dev.scale:scale",
     "soak": "dev.soak.command:soak",
 }

@@ -111,7 +111,7 @@ def _run(
 
     def run(batch_invariant: bool) -> BenchReport[DecodeRow]:
         runner, _ = start_runner(replace(options, batch_invariant=batch_invariant), backend)
-        _require_room(runner.limits, most)
+        require_room(runner.limits, most)
         best = ceilings.of(runner.decoder.device, runner.decoder.config)
         _prefill(StepLoop(runner), _requests(runner, 1, context))  # a warm-up
         rows = [_measure(setup, runner, batch, steps, best, breakdown) for batch in batches]
@@ -128,7 +128,7 @@ def _run(
     return report
 
 
-def _require_room(limits: Limits, batch: int) -> None:
+def require_room(limits: Limits, batch: int) -> None:
     """The whole batch must run at once, and resume from the prefix cache."""
     session = pages_for(limits.session_len)
     pools = {"KV": (session, limits.pages)}
@@ -148,11 +148,11 @@ def _measure(
     backend, context = setup.backend, setup.context
     loop, requests = StepLoop(runner), _requests(runner, batch, context)
     prefill_seconds = _prefill(loop, requests)
-    made = _start_decoding(loop, requests, runner.limits.session_len - context)
+    made = start_decoding(loop, requests, runner.limits.session_len - context)
     if isinstance(backend, KernelBackend):  # the host runs a step ahead, so only the whole has a time
-        seconds = host_seconds(lambda: [_step(loop) for _ in range(steps)]) / steps
+        seconds = host_seconds(lambda: [step(loop) for _ in range(steps)]) / steps
     else:
-        seconds = median(host_seconds(partial(_step, loop)) for _ in range(steps))
+        seconds = median(host_seconds(partial(step, loop)) for _ in range(steps))
     kernel_ms = _kernel_ms(backend, runner, loop) if breakdown else {}
     for request in requests:
         loop.cancel(request.id)
@@ -188,22 +188,22 @@ def _turn_seconds(runner: Runner, batch: int, context: int, turn: int) -> float:
     return median(_prefill(loop, list(map(continued, requests))) for _ in range(TURNS))
 
 
-def _start_decoding(loop: StepLoop, requests: Sequence[Generate], max_tokens: int) -> int:
+def start_decoding(loop: StepLoop, requests: Sequence[Generate], max_tokens: int) -> int:
     """The tokens so far. With a prefix cache all start nearly together, as the prompts have run before."""
     made = Counter[int]()
     for request in requests:
         loop.add(replace(request, max_tokens=max_tokens))
     while len(made) < len(requests):
-        made.update(_step(loop))
+        made.update(step(loop))
     for _ in range(WARM_UP_STEPS):
-        made.update(_step(loop))
+        made.update(step(loop))
     return made.total()
 
 
 def _kernel_ms(backend: Backend, runner: Runner, loop: StepLoop) -> dict[str, float]:
     """A kernel's launches from all the layers run back to back, each on its own weights as in a step."""
     runner.drop_graphs()
-    calls = record_step(runner, partial(_step, loop))
+    calls = record_step(runner, partial(step, loop))
     times = {name: seconds_each(backend, launches) * len(launches) * 1e3 for name, launches in calls.items()}
     runner.capture_graphs()
     return times
@@ -221,12 +221,12 @@ def _prefill(loop: StepLoop, requests: Sequence[Generate]) -> float:
         for request in requests:
             loop.add(request)
         while loop.busy:
-            _step(loop)
+            step(loop)
 
     return host_seconds(run)
 
 
-def _step(loop: StepLoop) -> list[int]:
+def step(loop: StepLoop) -> list[int]:
     """The requests that got a token."""
     outputs = loop.step()
     for output in outputs:

@@ -12,6 +12,7 @@ from nybble.models.adapters.source import base_of, resolve_adapter
 from nybble.models.checkpoint.methods import rules
 from nybble.models.config import read_config
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
+from support import torch_saving
 from support.adapters import CONFIG, PREFIX, WEIGHTS, load_file, save_file, write_adapter
 
 Q = f"{PREFIX}model.layers.0.self_attn.q_proj"
@@ -167,3 +168,15 @@ def test_a_hub_adapter_is_checked_before_its_weights_are_fetched(base, tmp_path,
     assert len(asked) == 3
     with pytest.raises(NybbleError, match=f"has no {CONFIG}"):
         resolve_adapter(str(base))
+
+
+def test_pytorchs_own_file_is_read_with_an_adapters_name_in_its_keys(base, tmp_path):
+    wanted = open_adapter(folder := write_adapter(tmp_path, base), read_config(base)).updates
+    tensors = renamed(".weight", ".default.weight")(load_file(folder / WEIGHTS))
+    with torch_saving.torch_names():
+        saved = torch_saving.saved({name: torch_saving.tensor(values) for name, values in tensors.items()})
+    (folder / WEIGHTS).unlink()
+    with pytest.raises(NybbleError, match="no weights for its adapter"):
+        open_adapter(folder, read_config(base))
+    (folder / "adapter_model.bin").write_bytes(saved)
+    np.testing.assert_equal(open_adapter(folder, read_config(base)).updates, wanted)

@@ -8,19 +8,18 @@ import pytest
 from nybble.gpu.counting import CountingCpuDevice
 from nybble.gpu.cpu.device import CpuDevice
 from nybble.gpu.cpu.native.device import NativeDevice
-from nybble.gpu.device import upload_batch, upload_tables
 from nybble.gpu.lora import BASE
-from nybble.gpu.spans import Span
 from nybble.models.adapters.adapter import open_adapter
 from nybble.models.adapters.pool import AdapterPool, lora_capacity
 from nybble.models.blocks import block
 from nybble.models.checkpoint.reader import open_weights
 from nybble.models.config import read_config
-from nybble.models.decoder import Decoder, LoadedModel, capacity_of
+from nybble.models.decoder import LoadedModel, capacity_of
 from nybble.models.sharding import whole
 from nybble.tools.dev.synthetic.decoder import GEMMA4_WHOLE, write_checkpoint
 from nybble.tools.dev.synthetic.formats import FORMATS, SCALED_FORMATS
-from support import adapters, oracle
+from support import adapters
+from support.adapted import TOKENS, Served
 from support.adapters import write_adapter
 from support.devices import NATIVE, library_for
 
@@ -36,33 +35,10 @@ FAMILIES = {
     "qwen3_5_moe": {},
     "deepseek_v3": {"moe_intermediate_size": 32},
 }
-TOKENS = np.random.default_rng(0).integers(300, size=(3, 5))
 
 
 def native(capacity):
     return NativeDevice(library_for(NATIVE[0]), 2, capacity, np.float32)
-
-
-class Served:
-    """Two slots, with no engine."""
-
-    def __init__(self, base, folders, make_device=CpuDevice):
-        weights = open_weights(base, config := read_config(base))
-        opened = [open_adapter(folder, config) for folder in folders]
-        self.device = make_device(replace(capacity_of(config, 15, 3, 15), lora=lora_capacity(opened, 2)))
-        loaded = LoadedModel(self.device, weights, whole(config))
-        self.decoder, self.pool = Decoder(self.device, loaded), AdapterPool(self.device, loaded, opened)
-        self.pool.read(weights)
-
-    def logprobs(self, slots):
-        device, spans = self.device, [Span(index, 0, 5, 5) for index in range(len(slots))]
-        batch = upload_batch(device, spans, device.attention_work, 1)
-        tables = upload_tables(device, TOKENS, np.arange(3)[:, None])
-        used = self.pool.for_step(5 * len(slots)) if self.pool.begin_step([(n, 5) for n in slots]) else None
-        self.decoder.forward(batch, tables, self.decoder.new_states(3, 64), adapters=used)
-        self.decoder.logits(batch)
-        logits = self.decoder.read_logits(5 * len(slots)).astype(np.float64)
-        return oracle.log_softmax(logits).reshape(len(slots), 5, -1)
 
 
 def check(base, tmp_path, make_device=CpuDevice, bound=2e-4):
