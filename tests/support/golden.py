@@ -66,14 +66,14 @@ def bound(case, backend, summary):
     return BFLOAT16_BOUND if "bfloat16" in summary else BOUNDS[backend]
 
 
-def compare(fixtures, case, backend, runner, ready):
+def compare(fixtures, case, backend, runner, ready, adapter=None):
     prompts = json.loads((fixtures / case / "expected.json").read_text("utf-8"))["prompts"]
     allowed = bound(case, backend, ready.summary)
 
     loop, scored = StepLoop(runner), [[] for _ in prompts]
     for id, prompt in enumerate(prompts):
         ids = prompt["prompt_ids"] + prompt["greedy_ids"]
-        loop.add(Generate(id, ids, 0, Sampling(top_logprobs=1), score_prompt=True))
+        loop.add(Generate(id, ids, 0, Sampling(top_logprobs=1), score_prompt=True, adapter=adapter))
     while loop.busy:
         for output in loop.step():
             scored[output.id] += output.prompt_tokens

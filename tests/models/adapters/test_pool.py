@@ -16,12 +16,16 @@ from nybble.models.checkpoint.reader import open_weights
 from nybble.models.config import read_config
 from nybble.models.decoder import LoadedModel, capacity_of
 from nybble.models.sharding import whole
+from nybble.server.engine.ipc.messages import Generate
+from nybble.server.engine.loop import StepLoop
 from nybble.tools.dev.synthetic.decoder import GEMMA4_WHOLE, write_checkpoint
 from nybble.tools.dev.synthetic.formats import FORMATS, SCALED_FORMATS
 from support import adapters
 from support.adapted import TOKENS, Served
 from support.adapters import write_adapter
 from support.devices import NATIVE, library_for
+from support.draining import drain
+from support.ranks import BACKENDS, on_ranks
 
 HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
 FAMILIES = {
@@ -103,3 +107,24 @@ def test_only_what_is_adapted_takes_memory_and_the_plan_can_count_it(tmp_path):
     before, pool = device.used_bytes, AdapterPool(device, loaded, opened)
     assert pool.host_bytes == 32 * (128 + 256) * 4 == pool.slot_bytes - 8
     assert 0 < device.used_bytes - before - 5 * pool.slot_bytes < 5000
+
+
+@pytest.mark.parametrize(
+    ("model", "backend", "tp", "bound"),
+    [
+        ({"model_type": "internlm2", "quantization_config": FORMATS["gptq-act-order"]}, "numpy", 3, 2e-4),
+        *(
+            pytest.param({"model_type": family, **FAMILIES[family]}, *run, marks=pytest.mark.exhaustive)
+            for family in ("gemma4", "qwen3_5_moe", "deepseek_v3", "gpt_oss")
+            for run in [("numpy", 2, 2e-4), ("emulator", 1, 0.25)]
+        ),
+    ],
+)
+def test_in_the_engine_and_split_over_ranks(tmp_path, model, backend, tp, bound):
+    base, ids = write_checkpoint(tmp_path / "base", **HEADS | model), TOKENS.ravel().tolist()
+    folder = write_adapter(tmp_path / "adapter", base)
+    with on_ranks(base, tp, adapters={"a": str(folder)}, **BACKENDS[backend]) as (runner, _):
+        outputs = drain(StepLoop(runner), Generate(0, ids, 0, score_prompt=True, adapter=0))[0]
+    got = [token.logprob for output in outputs for token in output.prompt_tokens]
+    wanted = adapters.logprobs(base, folder, ids)[range(len(ids) - 1), ids[1:]]
+    np.testing.assert_allclose(got, wanted, atol=bound, rtol=0)

@@ -60,6 +60,24 @@ def test_golden_on_older_cards(fixtures, case, arch, tp):
     check(fixtures, f"golden/{case}", "emulator", tp, arch=arch)
 
 
+@pytest.mark.parametrize(
+    ("backend", "tp"),
+    [
+        *product(("numpy", "cpu"), [1]),
+        *(
+            pytest.param(*run, marks=pytest.mark.exhaustive)
+            for run in [("emulator", 1), *product(BACKENDS, [2])]
+        ),
+    ],
+)
+def test_golden_adapters_take_turns_in_one_slot(fixtures, backend, tp):
+    cases = ["golden/lora_qwen3_all_linear", "golden/lora_qwen3_attention"]
+    options = {"adapters": {case: str(fixtures / case) for case in cases}, "adapter_slots": 1}
+    with on_ranks(fixtures / "golden/qwen3", tp, **BACKENDS[backend], **options) as (runner, ready):
+        for adapter, case in [*enumerate(cases), (None, "golden/qwen3")]:
+            golden.compare(fixtures, case, backend, runner, ready, adapter)
+
+
 def check(fixtures, case, backend, tp, **options):
     with on_ranks(fixtures / case, tp, **BACKENDS[backend], **options) as (runner, ready):
         golden.compare(fixtures, case, backend, runner, ready)
