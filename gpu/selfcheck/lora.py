@@ -16,6 +16,7 @@ from ..lora import (
     BASE,
     COLUMN_STEP,
     FACTOR,
+    MAX_PARTS,
     RANK_STEP,
     Lora,
     Segments,
@@ -48,6 +49,14 @@ def lora_uses(inputs: int) -> list[LoraUse]:
         LoraUse(inputs, (264,), Epilogue.RESIDUAL),
         LoraUse(inputs, (3, 3, 8, 32), Epilogue.PARTIAL),
     ]
+
+
+def lora_check_bytes(device: Device) -> int:
+    """Of the largest A that the comparison uploads. Its other arrays take under a megabyte."""
+    room, inputs = device.capacity.lora, padded(min(device.capacity.hidden, MAX_INPUTS), COLUMN_STEP)
+    return (
+        min(room.slots, MAX_SLOTS) * MAX_PARTS * room.rank * inputs * device.kv_dtype.itemsize if room else 0
+    )
 
 
 def lora_error_ratio(device: Device, rows: int) -> float:

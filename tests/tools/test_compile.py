@@ -19,6 +19,7 @@ from nybble.tools.cli import nybble
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
 from nybble.tools.dev.synthetic.formats import FORMATS
 from nybble.tools.dev.synthetic.vision import write_vision_checkpoint
+from support.adapters import write_adapter
 from support.served import served
 
 exhaustive = pytest.mark.exhaustive
@@ -165,3 +166,14 @@ def test_refusals_come_before_any_build(tmp_path, monkeypatch, flags, message):
     monkeypatch.setattr(Compiler, "compile", lambda *_: pytest.fail("it compiled"))
     result = compile_(".", *flags)
     assert result.exit_code and message in result.output
+
+
+def test_the_kernels_for_adapters_are_baked_only_with_some(tmp_path, monkeypatch):
+    baked, model = [], write_checkpoint(tmp_path / "model")
+    monkeypatch.setattr(Compiler, "__init__", lambda compiler, arch: setattr(compiler, "arch", arch))
+    monkeypatch.setattr(
+        Compiler, "bake", lambda _, sources, folder: baked.append({it.file for it in sources})
+    )
+    for flags in ([], [f"--adapters=a={write_adapter(tmp_path / 'a', model)}"]):
+        assert compile_(model, "--arch=sm_90", *flags).exit_code == 0
+    assert baked[0] ^ baked[1] == baked[1] - baked[0] == {"lora/lora_shrink.cu", "lora/lora_expand.cu"}

@@ -45,6 +45,10 @@ RUNS = {
         "kernels --only delta --tokens 1,16,64,2048 --no-peers",
         "kernels --only delta --tokens 64 --no-peers",
     ),
+    "lora": (
+        "lora --batch 16 --adapters 4 --rank 16 --context 1024 --steps 64 --rounds 5",
+        "lora --batch 2 --adapters 2 --rank 16 --context 8 --steps 1 --rounds 1",
+    ),
     **{
         str(format): ("kernels --only layer --tokens 1,16,64,256,2048", "kernels --only qkv --tokens 1")
         for format in QUANTIZED_INPUT_FORMATS

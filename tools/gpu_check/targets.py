@@ -10,6 +10,7 @@ from ..bench.decode_rows import DecodeRow
 from ..bench.formats import SCALED
 from ..bench.kernel_rows import KernelRow
 from ..bench.load_report import LoadReport
+from ..bench.lora import LoraSpeed
 from ..bench.report import BenchReport
 from ..bench.start import StartReport
 from ..bench.tables import columns, figure
@@ -30,6 +31,7 @@ class Measured:
     experts: BenchReport[DecodeRow] | None = None
     formats: BenchReport[KernelRow] | None = None
     delta_net: BenchReport[KernelRow] | None = None
+    lora: LoraSpeed | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,6 +93,7 @@ def _rows(measured: Measured, large_tokens: int) -> list[TargetRow]:
     small, large = partial(gemms, SMALL_TOKENS), gemms([large_tokens], "dense")
     formats = {name: _floor_share(measured.formats, f"layer {name}", SMALL_TOKENS) for name in SCALED}
     delta_net = _floor_share(measured.delta_net, "delta net decode", [MIDDLE_TOKENS])
+    adapted = 100 * measured.lora.share if measured.lora else None
     return [
         TargetRow(1, "Batch-1 decode at 1,024 tokens of context", 500, " tok/s", speed),
         TargetRow(1, "  as a share of the bandwidth floor", 80, "%", share),
@@ -113,6 +116,7 @@ def _rows(measured: Measured, large_tokens: int) -> list[TargetRow]:
             for name, value in formats.items()
         ),
         TargetRow(11, "Delta net decode at batch 64, of the bandwidth floor", 85, "%", delta_net),
+        TargetRow(12, "Batch 16 with four LoRA adapters, of the base's speed", 85, "%", adapted),
     ]
 
 

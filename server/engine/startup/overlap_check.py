@@ -8,19 +8,22 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Sequence
-from itertools import cycle
+from itertools import cycle, islice, product
 
 import numpy as np
 from msgspec.structs import replace
 
 from ....gpu.device import upload_batch, upload_tables
 from ....gpu.driver import DeviceError
+from ....gpu.lora import BASE
 from ....gpu.selfcheck.attention import random_format_for
 from ....gpu.selfcheck.result_cache import SelfCheckResult
 from ....gpu.spans import PAGE_TOKENS, Span
 from ....gpu.trace import TracedCall
+from ....models.adapters.pool import AdapterPool
 from ....models.blocks.attention import Attention
 from ....models.blocks.latent_attention import LatentAttention
+from ....models.blocks.step import StepAdapters
 from ....models.decoder import Decoder
 
 log = logging.getLogger(__name__)
@@ -42,7 +45,10 @@ def launches_of(decoder: Decoder) -> list[tuple[object, ...]]:
 
 
 def overlap_is_safe(
-    decoder: Decoder, kv_bits: Sequence[int], more_rows: Callable[[], Sequence[int]] = list
+    decoder: Decoder,
+    kv_bits: Sequence[int],
+    more_rows: Callable[[], Sequence[int]] = list,
+    pool: AdapterPool | None = None,
 ) -> bool:
     """Overlap is left off, for the caller to set. `more_rows` lists steps with kernels that STEPS lack."""
     device = decoder.device
@@ -53,7 +59,7 @@ def overlap_is_safe(
     result = SelfCheckResult(device, f"overlap of {launches_of(decoder)} with {sorted(kv_bits)}")
     if result.passed_before():
         return True
-    finding = _first_finding(decoder, kv_bits, more_rows)
+    finding = _first_finding(decoder, kv_bits, more_rows, pool)
     device.set_overlap(False)
     if finding:
         message = "WARNING: on %s, overlapped launches %s. Serving without them, which is slower. %s"
@@ -74,7 +80,7 @@ def _prompts(rows: int) -> list[Span]:
 
 
 def _first_finding(
-    decoder: Decoder, kv_bits: Sequence[int], more_rows: Callable[[], Sequence[int]]
+    decoder: Decoder, kv_bits: Sequence[int], more_rows: Callable[[], Sequence[int]], pool: AdapterPool | None
 ) -> str | None:
     """Only the fewest bits are tuned, so the further steps take those."""
     with decoder.device.scratch():
@@ -84,17 +90,30 @@ def _first_finding(
             return f"cannot be run ({error})"
     trials = [(spans, bits, REPLAYS) for spans, bits in zip(STEPS, cycle(sorted(kv_bits)))]
     trials += [(_prompts(rows), min(kv_bits), max(REPLAYS // max(rows // 8, 4), 2)) for rows in sizes]
-    for spans, bits, replays in trials:
-        if sum(span.stop - span.start for span in spans) > decoder.capacity.rows:
+    for (spans, bits, replays), own in product(trials, [None, pool] if pool else [None]):
+        if (rows := sum(span.stop - span.start for span in spans)) > decoder.capacity.rows:
             continue
+        adapters = _mixed_adapters(decoder, own, rows) if own else None
         with decoder.device.scratch():
             try:
-                finding = _Trial(decoder, spans, bits, replays).finding()
+                finding = _Trial(decoder, spans, bits, replays, adapters).finding()
             except DeviceError as error:  # caught here, so that the scratch memory is returned
                 finding = f"cannot be run ({error})"
         if finding:
             return finding
     return None
+
+
+def _mixed_adapters(decoder: Decoder, pool: AdapterPool, rows: int) -> StepAdapters:
+    """The rows take each slot, and the base, in turn. The layers that are adapted need not be those that
+    the trial runs, so each of its matrices borrows the adapters of one like it.
+    """
+    assert decoder.capacity.lora
+    pool.begin_step([(slot, 1) for slot in islice(cycle([*range(decoder.capacity.lora.slots), BASE]), rows)])
+    step, blocks = pool.for_step(rows), (block for layer in decoder.loaded.layers for block in layer)
+    kinds = {id(matrix): (name, matrix.shape) for block in blocks for name, matrix in block.matrices.items()}
+    alike = {kinds[matrix]: lora for matrix, lora in step.loras.items()}
+    return step._replace(loras={matrix: alike[kind] for matrix, kind in kinds.items() if kind in alike})
 
 
 class _Trial:
@@ -103,7 +122,9 @@ class _Trial:
     Every replay restores recurrent states from an entry that none writes, so that all start alike.
     """
 
-    def __init__(self, decoder: Decoder, spans: Sequence[Span], bits: int, replays: int) -> None:
+    def __init__(
+        self, decoder: Decoder, spans: Sequence[Span], bits: int, replays: int, adapters: StepAdapters | None
+    ) -> None:
         self._device = device = decoder.device
         self._replays = replays
         length = PAGES * PAGE_TOKENS
@@ -121,7 +142,9 @@ class _Trial:
         formats = [random_format_for(each, bits, PAGES) for each in caches]
         states = decoder.new_states(pages.size, length, formats, len(spans) + 1)
         self._calls: list[TracedCall] = []
-        self._hidden = decoder.traced(self._calls.append).forward(batch, self._tables, states)
+        self._hidden = decoder.traced(self._calls.append).forward(
+            batch, self._tables, states, adapters=adapters
+        )
         pools = [call.arguments[-2].pool for call in self._calls if call.operation.startswith("attend")]
         pools += [call.arguments[-2][-1:] for call in self._calls if call.operation == "delta_net"]
         for pool in pools:

@@ -96,7 +96,7 @@ def start_runner(
         self_check = SelfCheck(backend, group)
         self_check.check_kernels(decoder, weights, needs, images.encoder.matmul_uses if images else list)
         finished("self-check")
-        choose_kernels(backend, options, decoder, needs, group)
+        choose_kernels(backend, options, decoder, needs, group, resident.pool if resident else None)
 
         kv = choose_kv(decoder, options, planner.shards, group)
         cache = describe(options.kv_cache, kv, device.kv_dtype.name)

@@ -22,6 +22,7 @@ from ....gpu.cuda.tuning import is_wgmma, kernel_of
 from ....gpu.device import KernelNeeds
 from ....gpu.driver import DeviceError
 from ....gpu.spans import Span
+from ....models.adapters.pool import AdapterPool
 from ....models.decoder import Decoder
 from ..distributed.process_group import ProcessGroup
 from ..graphs import buckets
@@ -80,7 +81,12 @@ def _tune_splits(tuner: Tuner, steps: TrialSteps, watch: Stopwatch) -> None:
 
 
 def choose_kernels(
-    backend: Backend, options: EngineOptions, decoder: Decoder, needs: KernelNeeds, group: ProcessGroup
+    backend: Backend,
+    options: EngineOptions,
+    decoder: Decoder,
+    needs: KernelNeeds,
+    group: ProcessGroup,
+    pool: AdapterPool | None = None,
 ) -> None:
     """Set the device's winners, and then its overlap, whose trial must run the kernels that will serve."""
     tuner = backend.tuner(needs) if options.tune else None
@@ -89,7 +95,7 @@ def choose_kernels(
         start.choose_winners(options.pdl)
     finished("tuning")
     more_rows = start.rows_with_wgmma if start else list
-    overlap = group.all(options.pdl and overlap_is_safe(decoder, needs.kv_bits, more_rows))
+    overlap = group.all(options.pdl and overlap_is_safe(decoder, needs.kv_bits, more_rows, pool))
     if start:
         overlap = overlap and group.all(start.overlap_pays())
         start.report()

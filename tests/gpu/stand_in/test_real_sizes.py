@@ -154,6 +154,15 @@ def test_a_benchmark_runs_as_gpu_check_runs_it(nybble, tmp_path, name):
 
 
 @exhaustive
+@pytest.mark.parametrize("flags", ["", "--adapters 2 --rank 128 --batch 64 --rounds 1 --steps 2"])
+def test_so_does_the_one_with_adapters(nybble, tmp_path, flags):
+    model = shapes_of(tmp_path / "model", LLAMA_3_8B | ({"num_hidden_layers": 2} if flags else {}))
+    done = nybble("bench", *RUNS["lora"][0].split(), *flags.split(), model, "--random-weights", "--json")
+    assert (done.returncode, "WARNING" in done.stderr) == (0, False), done.stderr
+    assert json.loads(done.stdout)["share"] > 0
+
+
+@exhaustive
 def test_the_shards_of_a_mixture_are_tuned_at_every_kind_of_size(nybble, tmp_path):
     model = shapes_of(tmp_path / "model", QWEN3_30B_A3B | {"num_hidden_layers": 2})
     done = nybble("bench", "tune", model, "--tp=2", "--kv-cache=int4", "--tokens=1,64,8192", "--json")

@@ -55,7 +55,7 @@ def test_a_scaled_format_has_rows_up_to_16_tokens(monkeypatch):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("name", [*SCALED, "delta net", "latent", "heads of 512"])
+@pytest.mark.parametrize("name", [*SCALED, "delta net", "latent", "heads of 512", "lora"])
 def test_the_other_formats_and_the_delta_net_pass_at_real_shapes(name):
     result = CliRunner().invoke(audit, ["--tokens", "1,16", "--only", name])
     assert result.exit_code == 0, result.output

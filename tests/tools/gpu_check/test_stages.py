@@ -145,6 +145,8 @@ def test_kernels_pass(target):
         "repeats",
         "W8A8 and 16 tokens, float16",
         "experts: routing, float16",
+        "LoRA with --batch-invariant",
+        "LoRA on a layer's projections",
         "experts: 4-bit weights in groups of 64, float16",
     )
     assert not failures(run(kernels, target, *parts))
@@ -347,9 +349,14 @@ def test_bench_fills_in_the_targets(target, monkeypatch):
     assert [outcomes.pop(f"{name} with cuBLAS").status for name in ("matmuls", "serve")] == ["skip"] * 2
     assert not failures(outcomes)
     assert all("nothing about a GPU" in outcome.detail for outcome in outcomes.values())
-    lines = outcomes["targets"].detail.splitlines()[-20:]
+    lines = outcomes["targets"].detail.splitlines()[-21:]
     measured = [line for line in lines if "not measured" not in line[: lines[0].index("tok/s") + 25]]
-    assert [line.split()[0] for line in measured] == [*"1145789", "10", "11"]  # the rest need peers, or a GPU
+    assert [line.split()[0] for line in measured] == [
+        *"1145789",
+        "10",
+        "11",
+        "12",
+    ]  # the rest need peers or a GPU
     assert all(re.search(r"  [\d.,]+(e-\d+)?( tok/s|%|/s| s| ms| TFLOPS)( |$)", line) for line in measured)
     assert "MISSED" not in outcomes["targets"].detail  # a dry run is not judged
 

@@ -6,6 +6,7 @@ from nybble.tools.bench.decode_rows import DecodeRow
 from nybble.tools.bench.kernel_rows import KernelRow
 from nybble.tools.bench.load_report import summarize
 from nybble.tools.bench.load_run import ReportedUsage, Timing
+from nybble.tools.bench.lora import LoraSpeed
 from nybble.tools.bench.report import BenchReport
 from nybble.tools.bench.start import Start, StartReport
 from nybble.tools.gpu_check.benchmarks import RUNS
@@ -58,6 +59,7 @@ def test_each_line_has_its_own_figure_and_the_worst_size_counts():
             KernelRow("layer mxfp4", 1, 15 * 10**7, 0, 50),
         ),
         report(*(KernelRow("delta net decode", tokens, tokens * 6 * 10**6, 0, 160) for tokens in (16, 64))),
+        LoraSpeed("H100", [7000], [5880], 0.84),
     )
     assert results(default, Measured(matmuls=report(layer(2048, dense=90)), serve=load(12.5))) == [
         "500 tok/s met",
@@ -78,6 +80,7 @@ def test_each_line_has_its_own_figure_and_the_worst_size_counts():
         "92.6% met",
         *["not measured"] * 3,
         "80.0% MISSED",
+        "84.0% MISSED",
     ]
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from statistics import median
 from typing import TypeVar
 
 import msgspec
@@ -10,9 +11,11 @@ import msgspec
 from ...bench.decode_rows import DecodeRow, breakdown_table
 from ...bench.kernel_rows import KernelRow
 from ...bench.load_report import LoadReport, format_table
+from ...bench.lora import LoraSpeed
 from ...bench.report import BenchReport, warning_for
 from ...bench.server_process import running_server
 from ...bench.start import StartReport
+from ...bench.tables import figure
 from ..benchmarks import DEFAULT, WITH_CUBLAS, environment_for, measure, model_flags
 from ..check import Check, Target, require_clean_exit
 from ..shapes import large_model
@@ -34,6 +37,7 @@ def checks(target: Target) -> Iterator[Check]:
     yield Check("experts", _decode, target, "experts")
     for name in ("formats", "delta net"):
         yield Check(name, _kernels, target, name, DEFAULT)
+    yield Check("lora", _lora, target)
     yield Check("start", lambda: _titled(target, measure(target, StartReport, "start").table()))
     yield Check("targets", _targets, target)
 
@@ -45,6 +49,12 @@ def _decode(target: Target, name: str) -> str:
 
 def _kernels(target: Target, name: str, install: str) -> str:
     return measure(target, BenchReport[KernelRow], name, install).table()
+
+
+def _lora(target: Target) -> str:
+    speed = measure(target, LoraSpeed, "lora")
+    rates = f"{figure(median(speed.base))} tok/s, and {figure(median(speed.adapted))} with adapters"
+    return _titled(target, f"{rates}: {speed.share:.0%}")
 
 
 def _serve(target: Target, install: str) -> str:
@@ -72,6 +82,7 @@ def _targets(target: Target) -> str:
             saved(BenchReport[DecodeRow], f"experts{install}"),
             saved(BenchReport[KernelRow], f"formats{install}"),
             saved(BenchReport[KernelRow], f"delta net{install}"),
+            saved(LoraSpeed, f"lora{install}"),
         )
         for install in (DEFAULT, WITH_CUBLAS)
     )

@@ -22,7 +22,10 @@ from ....gpu.device import KernelNeeds
 from ....gpu.formats.dense import DENSE
 from ....gpu.formats.int4 import Int4Format
 from ....gpu.kv_cache import KV_BITS
+from ....gpu.lora import LoraCapacity
 from ....gpu.selfcheck.delta_net import SHORT_SPANS, delta_net_error_ratio, long_spans
+from ....gpu.selfcheck.kernels import LORA_ROWS
+from ....gpu.selfcheck.lora import lora_error_ratio
 from ..check import Check, CheckFailed, CheckSkipped, Target
 from ..comparisons import (
     attention_errors,
@@ -79,15 +82,19 @@ def _find_sanitizer() -> str:
 
 
 def run_small_shapes(backend: KernelBackend) -> None:
-    """Each tiling with 4-bit and 16-bit weights, each head size, and the delta net, in either type."""
+    """Each tiling with 4-bit and 16-bit weights, each head size, LoRA and the delta net, in either type."""
     formats, card = (Int4Format(128), DENSE), backend.driver.card
     for half, format, head_size in zip(cycle(half_types(card)), formats, (128, 64), strict=False):
         recurrent = int(format == DENSE and card.arch >= OLDEST_ARCH)
         capacity = replace(
-            ragged_with(head_size=head_size), delta_key_heads=recurrent, delta_value_heads=2 * recurrent
+            ragged_with(head_size=head_size),
+            delta_key_heads=recurrent,
+            delta_value_heads=2 * recurrent,
+            lora=LoraCapacity(3, 64),
         )
         device = backend.open_device(KernelNeeds(half, capacity, {DENSE, format}, KV_BITS))
         errors = other_errors(device) | attention_errors(device, context=260)
+        errors["LoRA"] = lora_error_ratio(device, LORA_ROWS)
         if card.has_wgmma:
             errors |= {f"wgmma {name}": x for name, x in wgmma_attention_errors(device, context=260).items()}
         if recurrent:

@@ -15,6 +15,7 @@ from .....gpu.backend import CountingDevice, DeviceInfo
 from .....gpu.device import Capacity, Normed
 from .....gpu.formats.base import WeightFormat, blank
 from .....gpu.kv_cache import PLAIN, KvFormat
+from .....gpu.selfcheck.lora import lora_check_bytes
 from .....gpu.spans import PAGE_TOKENS, VERIFY_ROWS, Limits, pages_for
 from .....gpu.trace import TracedCall
 from .....models.adapters.adapter import Adapter
@@ -215,7 +216,8 @@ class MemoryEstimator:
         uses = {(call.arguments[1].shape, len(call.arguments[-2])) for call in _matmuls(calls)}
         matmuls = self._info.matmul_scratch(uses | self._encoder_uses)
         encoder = ENCODER_CHECK_BYTES if decoder.config.vision else 0
-        return max(attention, 16 * 4 * capacity.vocab_size, matmuls, encoder) + (1 << 20)
+        lora = lora_check_bytes(decoder.device)
+        return max(attention, 16 * 4 * capacity.vocab_size, matmuls, encoder, lora) + (1 << 20)
 
     def _graph_launches(self, limits: Limits, calls: Sequence[TracedCall], *, adapted: bool) -> int:
         """A bound on the launches in all the graphs together."""

@@ -15,6 +15,7 @@ from nybble.server.engine.ipc.messages import EngineOptions
 from nybble.server.engine.startup import overlap_check as overlap
 from nybble.server.engine.startup import start as startup
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
+from support.adapters import write_adapter
 
 EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 128}  # Llama ignores these
 
@@ -137,6 +138,22 @@ def test_replays_of_a_recurrent_model_start_alike_and_a_stale_state_kernel_fails
     driver.stale = "delta_recurrent"
     assert not is_safe(runner) and "gave other bits in replay 3" in caplog.text
     assert is_safe(runner)
+
+
+def test_the_trial_runs_adapters_though_the_first_layer_has_none(tmp_path, monkeypatch, caplog):
+    folder, driver = write_checkpoint(tmp_path / "model", group_size=128), Overlapping()
+    adapters = {"a": str(write_adapter(tmp_path / "a", folder, only=r"layers\.1\..*(q|down)_proj"))}
+    monkeypatch.setattr(EmulatorBackend, "self_check", lambda *_: True)
+    monkeypatch.setattr(result_cache, "cache_folder", lambda _: tmp_path)
+    monkeypatch.setattr(overlap, "REPLAYS", 2)
+    monkeypatch.setattr(overlap, "STEPS", overlap.STEPS[:1])
+    options = EngineOptions(
+        folder=str(folder), device="emulator", max_batch_size=1, step_tokens=2, adapters=adapters
+    )
+    driver.card, driver.stale = replace(driver.card, overlaps=True), "lora_shrink"
+    runner = startup.start_runner(options, EmulatorBackend(driver))[0]
+    assert not runner.decoder.device.kernels.overlap and "gave other bits in replay 2" in caplog.text
+    assert driver.ran.count(("lora_expand", True)) == 2 * 2 * 2  # replays, layers and projections
 
 
 def test_the_plan_has_room_for_a_trial_of_four_kinds_of_layer(tmp_path, monkeypatch):
