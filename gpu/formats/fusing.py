@@ -22,7 +22,8 @@ def in_one_format(parts: Sequence[Weight]) -> Sequence[Weight]:
     Any other mix is returned as it is. See `run_apart`.
     """
     formats = {part.format for part in parts}
-    kinds, group = set(map(type, formats)), min(format.group_size or 0 for format in formats)
+    kinds = {Int8Format if isinstance(format, Int8Format) else type(format) for format in formats}
+    group = min(format.group_size or 0 for format in formats)
     if len(formats) > 1:
         if kinds == {Int4Format, Int8Format}:
             return [_widened(part, Int8Format(group), group) for part in parts]

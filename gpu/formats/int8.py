@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .base import blank, overlapping_rows
+from .int4 import Int4Format
 from .scaled import CODE_BYTES, ScaledFormat, ScaledWeight, by_record
 from .w8a8 import CODE_DEVIATION
 
@@ -22,6 +23,8 @@ class Int8Weight(ScaledWeight):
 
     @property
     def format(self) -> Int8Format:
+        if self.group is None and self.inputs % self.SMALLEST_GROUP == 0:
+            return CHANNEL_INT8
         return Int8Format(math.gcd(self.group or 0, 128))
 
     def code_values(self) -> NDArray[np.int16]:
@@ -86,3 +89,39 @@ class Int8Format(ScaledFormat):
     def strip_sources(self, weight: Int8Weight) -> list[NDArray[Any]]:
         terms = weight.scale_values(), weight.zeros
         return [weight.codes, *(weight.regrouped(each, self.group_size) for each in terms)]
+
+
+@dataclass(frozen=True)
+class ChannelInt8Format(Int8Format):
+    """One scale and zero for each output. The CPU can then multiply integers. To CUDA it is any other."""
+
+    name = "channel_int8"
+
+    def __str__(self) -> str:
+        return "8-bit weights per channel"
+
+    def blank(self, name: str, outputs: int, inputs: int) -> Int8Weight:
+        return _per_channel(super().blank(name, outputs, inputs))
+
+    def random(self, rng: np.random.Generator, name: str, outputs: int, inputs: int) -> Int8Weight:
+        return _per_channel(super().random(rng, name, outputs, inputs))
+
+    def random_compact(self, rng: np.random.Generator, name: str, outputs: int, inputs: int) -> Int8Weight:
+        return _per_channel(super().random_compact(rng, name, outputs, inputs))
+
+    def product_error(self, activation_error: float, *, cpu_kernels: bool) -> float:
+        """The CPU's kernels round the inputs as they do for 4-bit weights."""
+        return Int4Format().product_error(activation_error, cpu_kernels=cpu_kernels)
+
+    def strip_bytes(self, inputs: int) -> float:
+        return inputs + 8
+
+    def strip_sources(self, weight: Int8Weight) -> list[NDArray[Any]]:
+        return [weight.codes, weight.scale_values(), weight.zeros]
+
+
+CHANNEL_INT8 = ChannelInt8Format()
+
+
+def _per_channel(weight: Int8Weight) -> Int8Weight:
+    return replace(weight, scales=weight.scales[:, :1], zeros=weight.zeros[:, :1], group=None)

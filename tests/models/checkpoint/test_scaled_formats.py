@@ -13,7 +13,7 @@ from nybble.gpu.formats.dense import common_format
 from nybble.gpu.formats.fp4 import MXFP4, NVFP4
 from nybble.gpu.formats.fp8 import Fp8Format
 from nybble.gpu.formats.int4 import Int4Format
-from nybble.gpu.formats.int8 import Int8Format
+from nybble.gpu.formats.int8 import CHANNEL_INT8, Int8Format
 from nybble.models.checkpoint.metadata import WeightMetadata
 from nybble.models.checkpoint.methods import rules
 from nybble.models.checkpoint.random_weights import RandomWeights
@@ -93,7 +93,7 @@ MIXES = {
                 "lm_head": {"bits": 8},
             }
         },
-        (Int8Format(32), None, Int4Format(), Int4Format(), None, Int8Format()),
+        (Int8Format(32), None, Int4Format(), Int4Format(), None, CHANNEL_INT8),
     ),
 }
 SECTIONS = SCALED_FORMATS | {name: section for name, (section, _) in MIXES.items()}

@@ -7,6 +7,7 @@
 #include "delta_net.h"
 #include "formats/dense.h"
 #include "formats/int4.h"
+#include "formats/int8.h"
 #include "formats/scaled.h"
 #include "formats/w8a8.h"
 #include "latent.h"

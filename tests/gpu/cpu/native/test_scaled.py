@@ -11,7 +11,7 @@ from nybble.gpu.formats.dense import DenseFormat
 from nybble.gpu.formats.fp4 import MXFP4, NVFP4, Nvfp4Weight
 from nybble.gpu.formats.fp8 import Fp8Format, Fp8Weight
 from nybble.gpu.formats.int4 import Int4Format
-from nybble.gpu.formats.int8 import Int8Format, Int8Weight
+from nybble.gpu.formats.int8 import CHANNEL_INT8, Int8Format, Int8Weight
 from nybble.gpu.formats.w8a8 import W8A8
 from support.devices import NATIVE, open_device
 from support.stored_formats import E2M1
@@ -58,7 +58,27 @@ def test_parts_with_a_short_last_group_in_any_batch(isa, format, gated, monkeypa
         assert np.array_equal(product(device, x[:rows], matrix), found[:rows])
 
 
-@pytest.mark.parametrize("format", [*SCALED, Int4Format(32), W8A8, DenseFormat("bfloat16")], ids=repr)
+@pytest.mark.parametrize("gated", [False, True])
+def test_int8_per_channel_is_exact_on_inputs_that_8_bits_hold(isa, gated):
+    """Each block's peak is 127 times a power of two of its own, and four inputs are outliers."""
+    rng, device = np.random.default_rng(0), open_device(isa)
+    parts = [
+        CHANNEL_INT8.random(rng, "w", 160, 512).cut(Cut(range(8, 147), range(40, 328))) for _ in range(2)
+    ]
+    codes = rng.integers(-127, 128, (11, 9, 32))
+    codes[..., 5] = 127
+    x = (codes * 2.0 ** rng.integers(-9, -5, (11, 9, 1))).reshape(11, 288)
+    x[:, [0, 34, 35, 285]] = rng.uniform(5, 9, (11, 4)) * [1, -1, 1, -1]
+    found = product(device, x, matrix := device.load_matrix(parts, gated=gated))
+    assert matrix.format == CHANNEL_INT8
+    np.testing.assert_allclose(found, x @ np.vstack([part.dequantize() for part in parts]).T, atol=1e-5)
+    for rows in range(1, 11):
+        assert np.array_equal(product(device, x[:rows], matrix), found[:rows])
+
+
+@pytest.mark.parametrize(
+    "format", [*SCALED, CHANNEL_INT8, Int4Format(32), W8A8, DenseFormat("bfloat16")], ids=repr
+)
 def test_an_embeddings_rows(isa, format):
     rng = np.random.default_rng(0)
     weight, tokens = format.random(rng, "w", 72, 96), rng.permutation(72).astype(np.int32)

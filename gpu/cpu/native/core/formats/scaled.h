@@ -1,4 +1,4 @@
-// FP8, FP4 and 8-bit integer weights. The input stays in float32. Reference: gpu/formats/scaled.py.
+// FP8, FP4, and 8-bit integers in groups. The input stays in float32. Reference: gpu/formats/scaled.py.
 //
 //   strip   FP4's float channels[STRIP]; then for each group a header and u16 codes[group * BITS / 16][STRIP]
 //           A u16 has neighbouring inputs of one output, the first in its lowest bits.
