@@ -32,6 +32,9 @@ class _Positive(click.FloatRange):
         return number
 
 
+POSITIVE = _Positive(0, 1e6, min_open=True)
+
+
 def _cards(ctx: click.Context, param: click.Parameter, text: str | None) -> tuple[int, ...] | None:
     if text is None:
         return None

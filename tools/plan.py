@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
+import shlex
 from dataclasses import asdict
 from typing import Any, get_args
 
 import click
+import msgspec
 
 from ..gpu.backend import DeviceInfo
 from ..gpu.cuda.backend import GpuInfo
@@ -13,11 +16,12 @@ from ..gpu.cuda.detect import why_no_gpu
 from ..gpu.driver import SHARED_BYTES, Card
 from ..gpu.spans import PAGE_TOKENS, pages_for
 from ..quant.weights.layerwise import Method
+from ..quant.weights.mixed.units import list_units
 from ..server.adapters import resolve_served
 from ..server.engine.ipc.messages import EngineOptions
 from ..server.engine.startup.checkpoint import as_quantized, config_of, metadata_of
-from ..server.engine.startup.plan.advice import fits_in_4_bits, gib, shortfall, suggestions
-from ..server.engine.startup.plan.planner import MemoryPlan, Planner
+from ..server.engine.startup.plan.advice import fits_in_4_bits, gib, plan_mixed, shortfall, suggestions
+from ..server.engine.startup.plan.planner import MIN_TOKENS, MemoryPlan, Planner
 from ..server.engine.startup.plan.reservation import device_info
 from ..server.engine.startup.start import backend_for
 from .bench.tables import json_text
@@ -27,6 +31,9 @@ from .options import engine_flags
 ASSUMED_CARD = Card("an H100", 90, 132, SHARED_BYTES[90], "", graph_launch_bytes=10 << 10)
 ASSUMED_GIB = 79.1
 COLUMNS = ("weights", "adapters", "workspace", "overhead", "states", "snapshots", "kv")
+# Those that `quantize` takes too.
+CARD_FLAGS = ("gpu_memory_gib", "session_len", "kv_tokens", "kv_cache", "max_batch_size", "tp")
+USUAL_SESSION = 8192  # that `quantize` leaves room for on a card, unless it is told
 
 
 @click.command()
@@ -35,7 +42,7 @@ COLUMNS = ("weights", "adapters", "workspace", "overhead", "states", "snapshots"
 @click.option(
     "--quantize",
     "method",
-    type=click.Choice(get_args(Method), case_sensitive=False),
+    type=click.Choice([each for each in get_args(Method) if each != "mixed"], case_sensitive=False),
     help="Plan a model in 16 bits as `nybble quantize` would write it, with this --method.",
 )
 @engine_flags
@@ -47,13 +54,17 @@ def plan(model: str, as_json: bool, method: Method | None, **flags: Any) -> None
     options = resolve_served(EngineOptions(folder=model, **flags), weights=False, tokenizer=False)
     config = config_of(options)
     metadata = metadata_of(options, config)
+    source = "ORIGINAL" if config.quantization else shlex.quote(model)
     if method:
         config, metadata = as_quantized(options, config, metadata, 8 if method == "smooth" else 4)
         model = f"{model}, as {config.quantization},"
-    infos, where = _devices(options)
+    infos, where = planned_devices(options)
     planner = Planner(options, config, metadata, infos)
     planned = planner.plan()
     ways = [] if planned.fits else suggestions(planner, planned)
+    if not planned.fits and (card := _mixed_flags(planner)):
+        command = f"nybble quantize {source} --work-dir DIR --method mixed {card}"
+        ways.insert(0, f"`{command}`, which writes the most accurate checkpoint that fits")
     if not planned.fits and fits_in_4_bits(planner):
         ways.insert(0, "--quantize awq, which plans the 4-bit checkpoint that `nybble quantize` would write")
     if as_json:
@@ -62,22 +73,54 @@ def plan(model: str, as_json: bool, method: Method | None, **flags: Any) -> None
         click.echo("\n".join([f"{model} on {where}", "", *_table(planned), "", *_conclusion(planned, ways)]))
 
 
-def _devices(options: EngineOptions) -> tuple[list[DeviceInfo], str]:
+def _mixed_flags(planner: Planner) -> str | None:
+    """Those with which `quantize` fits the model to these cards, if it can and it takes all the options."""
+    options, usual = planner.options, EngineOptions(folder=planner.options.folder)
+    flags = {name: value for name in CARD_FLAGS if (value := getattr(options, name)) != getattr(usual, name)}
+    of_machine = {name: getattr(options, name) for name in ("device", "devices", "arch", "gpu_memory_share")}
+    if not planner.infos[0].has_own_memory or options != msgspec.structs.replace(
+        usual, **flags, **of_machine
+    ):
+        return None
+    memory = min(info.memory_bytes for info in planner.infos)
+    least = options.gpu_memory_gib or 0
+    if int(least * 2**30) != memory:
+        least = math.floor(memory / 2**30 * 100) / 100
+    sessions = [{"session_len": min(planner.config.context, most)} for most in (USUAL_SESSION, MIN_TOKENS)]
+    units = list_units(planner.config, tied=planner.metadata.head() is None)
+    for session in [{}] if options.session_len or options.kv_tokens else sessions:
+        own = msgspec.structs.replace(usual, **(asked := flags | {"gpu_memory_gib": least} | session))
+        trial = Planner(own, planner.config, planner.metadata, planned_devices(own)[0])
+        if least and plan_mixed(trial, {unit: unit.choices[0] for unit in units}).fits:
+            return " ".join(f"--{name.replace('_', '-')} {value}" for name, value in asked.items())
+    return None
+
+
+def planned_devices(options: EngineOptions) -> tuple[list[DeviceInfo], str]:
+    """And words for them. As in `serve`, the lower of --gpu-memory-gib and --gpu-memory-share holds."""
     ranks = f"{options.tp} rank{'s' * (options.tp > 1)}"
     if options.device in ("auto", "cuda") and (options.gpu_memory_gib or why_no_gpu()):
         card = ASSUMED_CARD.standing_in_for(options.arch or 90) if (options.arch or 0) <= 90 else ASSUMED_CARD
-        size = (options.gpu_memory_gib or ASSUMED_GIB) * (options.gpu_memory_share or 1)
-        whose = (
-            f"that share of {ASSUMED_CARD.name}"
-            if options.gpu_memory_share
-            else f"as {ASSUMED_CARD.name} has"
-        )
-        assumed = "" if options.gpu_memory_gib else f", {whose} (see --gpu-memory-gib)"
+        size = options.gpu_memory_gib or ASSUMED_GIB
+        assumed = "" if options.gpu_memory_gib else f", as {ASSUMED_CARD.name} has (see --gpu-memory-gib)"
+        if share := options.gpu_memory_share:
+            whole, whose = _whole_card(options)
+            if share * whole < size:
+                size, assumed = share * whole, f", that share of {whose} (see --gpu-memory-gib)"
         info = GpuInfo(card.name, int(size * 2**30), card)
         return [info] * options.tp, f"{ranks} of {size:g} GiB{assumed}"
     backends = {index: backend_for(options, index) for index in set(options.cards)}
     infos = [device_info(backends[index], options, rank) for rank, index in enumerate(options.cards)]
     return infos, f"{ranks} of {infos[0].name}"
+
+
+def _whole_card(options: EngineOptions) -> tuple[float, str]:
+    """The GiB that --gpu-memory-share is a share of, and whose they are."""
+    if not why_no_gpu():
+        return backend_for(options, options.cards[0]).total_bytes() / 2**30, "this machine's card"
+    if (options.gpu_memory_gib or 0) > ASSUMED_GIB:
+        return options.gpu_memory_gib or 0, "a card of that size"
+    return ASSUMED_GIB, ASSUMED_CARD.name
 
 
 def _figures(planned: MemoryPlan, ways: list[str]) -> dict[str, Any]:

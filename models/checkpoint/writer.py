@@ -1,12 +1,13 @@
 """The inverse of reading: weights as the tensors of a checkpoint, in the family's own names and layouts.
 
-4-bit weights are written in AWQ's GEMM packing, and 8-bit ones as compressed-tensors W8A8.
+4-bit weights are written in AWQ's GEMM packing, and 8-bit ones as compressed-tensors W8A8. With `mixed`, both
+are written as pack_quantized.py says.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,11 +24,15 @@ from ..config import ModelConfig
 from ..families.table import FAMILIES
 from ..weights import ModelWeights
 from .locations import final_gain_location, gain_locations, matrix_locations, per_layer_locations
+from .pack_quantized import LAYOUT, config_groups, packed_tensors
+from .scheme import Scheme
 
 Tensors = dict[str, NDArray[Any]]
 
 
-def layer_tensors(config: ModelConfig, index: int, layer: Sequence[BlockWeights]) -> Tensors:
+def layer_tensors(
+    config: ModelConfig, index: int, layer: Sequence[BlockWeights], *, mixed: bool = False
+) -> Tensors:
     """Of a whole layer. Matrices of floats are written as `config.dtype`."""
     tensors, modules, gains = Tensors(), defaultdict(list), gain_locations(config, index)
     for block in layer:
@@ -41,21 +46,28 @@ def layer_tensors(config: ModelConfig, index: int, layer: Sequence[BlockWeights]
     for name, parts in modules.items():
         rows = np.concatenate([rows for rows, _ in parts])
         order = slice(None) if np.array_equal(rows, np.arange(len(rows))) else np.argsort(rows)
-        tensors |= _module_tensors(config, name, [matrix for _, matrix in parts], order)
+        tensors |= _module_tensors(config, name, [matrix for _, matrix in parts], order, mixed)
     return tensors
 
 
-def outer_tensors(config: ModelConfig, weights: ModelWeights) -> Tensors:
-    """The embedding, the final norm, any per-layer embeddings, and the head unless it is the embedding."""
-    names, head, norm = config.names, weights.head(), final_gain_location(config)
-    tensors = _module_tensors(config, names.embedding, [weights.embedding()])
+def outer_tensors(config: ModelConfig, weights: ModelWeights, tables: Mapping[str, Weight] = {}) -> Tensors:
+    """The embedding, the final norm, any per-layer embeddings, and the head unless it is the embedding.
+
+    `tables` has those of the embedding and the head that are quantized, by module name.
+    """
+    names, norm = config.names, final_gain_location(config)
+
+    def table_tensors(name: str, weight: Weight) -> Tensors:
+        return _module_tensors(config, name, [tables.get(name, weight)], slice(None), name in tables)
+
+    tensors = table_tensors(names.embedding, weights.embedding())
     tensors |= _exact(config, f"{norm.module}.weight", norm.stored(weights.final_norm()))
     if (found := per_layer_locations(config)) and (own := weights.per_layer()):
         table, projection, gain = found
         tensors |= _module_tensors(config, table.module, [own.table])
         tensors |= _module_tensors(config, projection.module, [own.projection])
         tensors |= _exact(config, f"{gain.module}.weight", own.gain)
-    return tensors | (_module_tensors(config, names.head, [head]) if head else {})
+    return tensors | (table_tensors(names.head, head) if (head := weights.head()) else {})
 
 
 def quantization_config(
@@ -78,6 +90,19 @@ def quantization_config(
         "quantization_status": "compressed",
         "config_groups": {"group_0": scheme},
         "ignore": kept,
+    }
+
+
+def mixed_config(
+    config: ModelConfig, schemes: Mapping[str, Scheme], unquantized: Iterable[str] = ()
+) -> dict[str, Any]:
+    """The same, for a scheme for each module."""
+    return {
+        "quant_method": "compressed-tensors",
+        "format": LAYOUT,
+        "quantization_status": "compressed",
+        "config_groups": config_groups(schemes),
+        "ignore": [name for name in _skip_list(config, 8, unquantized) if name not in schemes],
     }
 
 
@@ -107,7 +132,11 @@ def _skip_list(config: ModelConfig, bits: int, unquantized: Iterable[str]) -> li
 
 
 def _module_tensors(
-    config: ModelConfig, name: str, parts: Sequence[Weight], order: slice | NDArray[np.intp] = slice(None)
+    config: ModelConfig,
+    name: str,
+    parts: Sequence[Weight],
+    order: slice | NDArray[np.intp] = slice(None),
+    mixed: bool = False,
 ) -> Tensors:
     """The parts' outputs end to end, and then put in `order`."""
 
@@ -122,6 +151,8 @@ def _module_tensors(
     tensors: Tensors
     if all(isinstance(part, DenseWeight) for part in parts):
         tensors = {"weight": _floats(config, name, joined("values")[order])}
+    elif mixed:
+        tensors = packed_tensors(parts, order)
     elif all(isinstance(part, W8A8Weight) for part in parts):
         tensors = {"weight": joined("codes")[order], "weight_scale": joined("scales")[order][:, None]}
     elif all(isinstance(part, Int4Weight) and part.order is None for part in parts):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ... import NybbleError
-from ...gpu.formats.base import release_pages
+from ...gpu.formats.base import Weight, release_pages
 from ...models.blocks.block import BlockWeights
 from ...models.checkpoint.folded import ChannelScales, scales_metadata
 from ...models.checkpoint.inventory import FLOATS
 from ...models.checkpoint.stored_tensor import DTYPES
 from ...models.checkpoint.tensor_files import INDEX, map_tensors
-from ...models.checkpoint.writer import layer_tensors, outer_tensors, quantization_config
+from ...models.checkpoint.writer import layer_tensors, outer_tensors
 from ...models.config import ModelConfig
 from ...models.families.table import FAMILIES
 from ...models.weights import ModelWeights
@@ -43,20 +43,33 @@ def write_layer(
     )
 
 
+def write_mixed_layer(
+    folder: Path,
+    config: ModelConfig,
+    index: int,
+    layer: list[BlockWeights],
+    scales: Mapping[str, ChannelScales],
+) -> None:
+    tensors = layer_tensors(config, index, layer, mixed=True)
+    _write_shard(shard_path(folder, config, index), tensors, **scales_metadata(index, scales))
+
+
 def write_the_rest(
     folder: Path,
     source: Path,
     copied: Mapping[str, bytes],
     config: ModelConfig,
     weights: ModelWeights,
-    group: int | None,
+    section_for: Callable[[list[str]], dict[str, Any]],
+    tables: Mapping[str, Weight],
 ) -> int:
     """After the last layer. Returns the bytes of the tensors.
 
-    `copied` has the `source`'s other files, by name. With no `group` the weights are in 8 bits.
+    `copied` has the `source`'s other files, by name. `section_for` gives the `quantization_config`, from the
+    prefixes of the tensors that are carried over. `tables` is as `outer_tensors` takes it.
     """
     skipped = skipped_tensors(source, config)
-    rest = {**outer_tensors(config, weights), **skipped, **weights.encoder_tensors()}
+    rest = {**outer_tensors(config, weights, tables), **skipped, **weights.encoder_tensors()}
     _write_shard(shard_path(folder, config, len(config.layers)), rest)
     (folder / INDEX).unlink(missing_ok=True)
     tensors = map_tensors(folder)
@@ -74,7 +87,7 @@ def write_the_rest(
         if weights.head() is not None and section.get("tie_word_embeddings"):  # tuning has parted them
             section["tie_word_embeddings"] = False
     carried = [prefix for prefix in config.names.skipped if any(name.startswith(prefix) for name in skipped)]
-    settings["quantization_config"] = quantization_config(config, 4 if group else 8, group, carried)
+    settings["quantization_config"] = section_for(carried)
     _write_json(folder / "config.json", settings)
     return total
 

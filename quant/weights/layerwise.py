@@ -3,29 +3,32 @@
 from __future__ import annotations
 
 import logging
-from typing import Literal
+from typing import Any, Literal
 
 from tqdm import tqdm
 
+from ...gpu.formats.base import Weight
 from ...models.blocks.block import BlockWeights
 from ...models.weights import ModelWeights
 from .arrays import Floats
 from .awq import quantize_block
 from .calibration import Calibration, Statistics, measure_block
-from .checkpoint import shard_path, write_layer
+from .checkpoint import shard_path, write_layer, write_mixed_layer
 from .fitting import Residuals
 from .folded import folded_scales
+from .mixed.units import HEAD, Allocation, layer_precisions
 from .precision import Precision, uniform
 from .rounding import round_block
 from .smoothquant import smooth_block
 from .stepper import Stepper, layer_of
 from .streams import Windows, embed
+from .tables import fit_table, head_hessian
 from .work_dir import WorkDir
 
 log = logging.getLogger(__name__)
 
-Method = Literal["awq", "rtn", "smooth"]
-STREAMS = {"awq": 2, "rtn": 0, "smooth": 1}  # copies of the calibration text's residuals
+Method = Literal["awq", "rtn", "smooth", "mixed"]
+STREAMS = {"awq": 2, "mixed": 2, "rtn": 0, "smooth": 1}  # copies of the calibration text's residuals
 
 
 def measure_layers(stepper: Stepper, weights: ModelWeights, windows: Windows) -> list[Statistics]:
@@ -44,8 +47,12 @@ def quantize_layers(
     work: WorkDir,
     method: Method,
     group: int,
-) -> None:
-    """Write the shards that the draft lacks. `smooth` has no use for `group`."""
+    allocation: Allocation,
+) -> list[Floats]:
+    """Write the shards that the draft lacks, and return the streams that follow them.
+
+    `awq` and `rtn` take the `group`, and `mixed` the `allocation`.
+    """
     config, known = stepper.config, calibration.statistics if method == "smooth" else []
 
     def quantized(index: int, block: BlockWeights, streams: list[Floats]) -> BlockWeights:
@@ -53,6 +60,8 @@ def quantize_layers(
             return quantize_block(
                 stepper, block, Residuals(*streams), uniform(block.config, Precision(4, group))
             )
+        if method == "mixed":
+            return quantize_block(stepper, block, Residuals(*streams), layer_precisions(allocation, index))
         if method == "rtn":
             return round_block(stepper.arrays, block, group)
         statistics = known[index] if known else measure_block(stepper, block, *streams)
@@ -64,11 +73,27 @@ def quantize_layers(
     else:
         done = 0
         streams = [embed(weights, calibration.windows) for _ in range(0 if known else STREAMS[method])]
-    left = range(done, len(config.layers))
+    left, write = range(done, len(config.layers)), write_mixed_layer if method == "mixed" else write_layer
     for index in tqdm(left, "Quantizing", len(config.layers), initial=done, unit="layer", leave=False):
         with layer_of(weights, index) as layer:
             blocks = [quantized(index, block, streams) for block in layer]
             scales = {} if method == "rtn" else folded_scales(layer, blocks)
-            write_layer(work.draft, config, index, blocks, scales)
+            write(work.draft, config, index, blocks, scales)
             del blocks  # before the next layer's are made
         work.save_progress(index + 1, streams, always=index + 1 == len(config.layers))
+    return streams
+
+
+def quantize_tables(
+    stepper: Stepper, weights: ModelWeights, allocation: Allocation, residuals: Residuals
+) -> dict[str, Weight]:
+    """The embedding and the head, where allocated, by module name. `residuals` follow the last layer."""
+    hessian, head = head_hessian(stepper, weights.final_norm(), residuals.quantized), weights.head()
+    found: dict[str, Weight] = {}
+    for unit, precision in allocation.items():
+        if unit.layer is None:
+            table: Any = head if unit.kind == HEAD else weights.embedding()
+            is_head = unit.kind == HEAD or head is None
+            fitted = fit_table(stepper.arrays, table, precision, hessian if is_head else None)
+            found |= dict.fromkeys(unit.modules, fitted)
+    return found

@@ -10,10 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from ... import NybbleError
-from ...gpu.device import Epilogue, Norm, Normed, upload
+from ...gpu.formats.dense import DenseWeight
 from ...models.weights import ModelWeights
 from .arrays import Floats
+from .logits import Head, open_heads, require_finite_logits
+from .mixed.units import Allocation, Costs
+from .precision import Precision
 from .stepper import HEAD_ROWS, Stepper, layer_of, require_finite
 from .streams import Windows, embed
 
@@ -32,6 +34,41 @@ class Accuracy(msgspec.Struct, frozen=True):
     worst_layers: list[int]  # those that add the most drift, the worst first
 
 
+class MatrixChoice(msgspec.Struct, frozen=True):
+    """What `mixed` chose for one matmul's matrices, or for a layer's experts."""
+
+    name: str
+    bits: int
+    group_size: int | None  # None is one scale for each output
+    bytes: int
+    kl: dict[str, float]  # what it alone is estimated to cost at each choice, by `label`
+
+
+class MixedReport(msgspec.Struct, frozen=True):
+    model: str  # a digest of the source's weights and config
+    matrices: list[MatrixChoice]
+
+    @staticmethod
+    def of(model: str, allocation: Allocation, costs: Costs) -> MixedReport:
+        matrices = []
+        for unit, chosen in allocation.items():
+            kl = dict(zip(map(label, unit.choices), costs[unit], strict=True))
+            matrices.append(MatrixChoice(unit.name, chosen.bits, chosen.group, unit.file_bytes(chosen), kl))
+        return MixedReport(model, matrices)
+
+    def lines(self) -> Iterator[str]:
+        rows: dict[str, list[str]] = {}
+        for each in self.matrices:
+            layer, _, kind = each.name.replace("layers.", "layer ").rpartition(".")
+            rows.setdefault(layer, []).append(f"{kind} {label(Precision(each.bits, each.group_size)):5}")
+        yield "\nbits/group of each matrix"
+        yield from (f"{layer:17}{'  '.join(cells)}".rstrip() for layer, cells in rows.items())
+
+
+def label(precision: Precision) -> str:
+    return f"{precision.bits}/{precision.group}" if precision.group else str(precision.bits)
+
+
 class QuantizationReport(msgspec.Struct, frozen=True, kw_only=True):
     version: int = 1
     nybble: str
@@ -46,6 +83,7 @@ class QuantizationReport(msgspec.Struct, frozen=True, kw_only=True):
     seconds: float  # of the last run, without this report
     cpu_seconds: float
     accuracy: Accuracy
+    mixed: MixedReport | msgspec.UnsetType = msgspec.UNSET
 
     def lines(self) -> Iterator[str]:
         found = self.accuracy
@@ -63,57 +101,42 @@ class QuantizationReport(msgspec.Struct, frozen=True, kw_only=True):
         yield f"top-1 agreement  {found.top1_agreement:.1%}"
         worst = ", ".join(f"{layer} ({added[layer]:+.2%})" for layer in found.worst_layers)
         yield f"worst layers     {worst}, by the squared error that they add to the residual"
+        if self.mixed is not msgspec.UNSET:
+            yield from self.mixed.lines()
 
 
 def measure(stepper: Stepper, original: ModelWeights, quantized: ModelWeights, windows: Windows) -> Accuracy:
     residuals, drift = [embed(original, windows), embed(quantized, windows)], []
+    batch = len(next(stepper.batches(residuals[0])))  # per-layer embeddings are read from a stepper's model
+    steppers = stepper, Stepper(stepper.device, stepper.arrays, quantized, windows.shape[1], batch)
     indices = range(len(stepper.config.layers))
     for index in tqdm(indices, "Measuring", unit="layer", leave=False, disable=None):
-        for weights, own in zip((original, quantized), residuals, strict=True):
+        for weights, runner, own in zip((original, quantized), steppers, residuals, strict=True):
             with layer_of(weights, index) as layer:
                 for block in layer:
-                    stepper.advance(block, own)
+                    runner.advance(block, own)
             require_finite(f"{stepper.config.names.layer}.{index}", own)
         theirs, ours = (each[..., : stepper.config.hidden] for each in residuals)
         gap = ours - theirs
         drift.append(float((np.vecdot(gap, gap) / (np.vecdot(theirs, theirs) + 1e-30)).mean()))
 
-    stepper.arrays.make_room()
-    with stepper.device.scratch():
-        kl, loss, original_loss, agreed = (
-            _compare(stepper, original, residuals, windows) / windows[:, 1:].size
-        )
-    if not np.isfinite(kl):
-        raise NybbleError("the logits are not finite: try --device cpu, which computes in float32")
+    head = quantized.head() or quantized.embedding()
+    with open_heads(stepper, original, None if isinstance(head, DenseWeight) else head) as heads:
+        kl, loss, original_loss, agreed = _compare(heads, residuals, windows) / windows[:, 1:].size
+    require_finite_logits(kl)
     worst = np.argsort(-np.diff(drift, prepend=0))[:WORST].tolist()
     perplexity, exact = np.exp([loss, original_loss]).tolist()
     return Accuracy(len(windows), windows.shape[1], float(kl), perplexity, exact, float(agreed), drift, worst)
 
 
-def _compare(stepper: Stepper, weights: ModelWeights, runs: list[Floats], windows: Windows) -> NDArray[Any]:
+def _compare(heads: tuple[Head, Head], runs: list[Floats], windows: Windows) -> NDArray[Any]:
     """Sums over all predictions: divergence, each model's loss, and agreement on the likeliest token."""
-    device, config = stepper.device, stepper.config
-    head = device.load_matrix([weights.head() or weights.embedding()])  # which quantizing leaves alone
-    norm = Norm(upload(device, weights.final_norm()), config.norm_eps)
-    out = device.empty((HEAD_ROWS, config.vocab_size + config.vocab_size % 2), np.float32)
-
-    def log_probabilities(residuals: Floats) -> Floats:
-        with device.scratch():
-            x, own = Normed(upload(device, residuals), norm), out[: len(residuals)]
-            device.matmul(x, head, own, Epilogue.FLOAT)
-            if config.softcap:
-                device.softcap(own, config.softcap)
-            logits = device.read(own)[:, : config.vocab_size]
-        logits -= logits.max(axis=1, keepdims=True)
-        logits -= np.log(np.exp(logits).sum(axis=1, keepdims=True))
-        return logits
-
     sums = np.zeros(4)
     for index, window in enumerate(windows):
         for start in range(0, len(window) - 1, HEAD_ROWS):
             following = window[start + 1 : start + 1 + HEAD_ROWS]
             rows = np.arange(len(following))
-            theirs, ours = (log_probabilities(run[index, start + rows, : config.hidden]) for run in runs)
+            theirs, ours = (head(run[index, start + rows]) for head, run in zip(heads, runs, strict=True))
             sums += (
                 (np.exp(theirs) * (theirs - ours)).sum(dtype=np.float64),
                 -ours[rows, following].sum(),

@@ -80,8 +80,12 @@ def output_bytes(source: Path, config: ModelConfig, weights: ModelWeights, group
     )
     floats = weights_in_floats * DTYPES[config.dtype].itemsize + 4 * small
     carried = {**skipped_tensors(source, config), **weights.encoder_tensors()}
-    headers = HEADER_BYTES + NAME_BYTES * sum(map(len, layer_shapes(config)))
-    return int(matrices) + floats + sum(tensor.nbytes for tensor in carried.values()) + headers
+    return int(matrices) + floats + sum(tensor.nbytes for tensor in carried.values()) + naming_bytes(config)
+
+
+def naming_bytes(config: ModelConfig) -> int:
+    """A bound on the headers, the index, the config and the report."""
+    return HEADER_BYTES + NAME_BYTES * sum(map(len, layer_shapes(config)))
 
 
 def statistics_bytes(config: ModelConfig) -> int:
@@ -91,14 +95,14 @@ def statistics_bytes(config: ModelConfig) -> int:
     return HEADER_BYTES + 8 * inputs
 
 
-def working_bytes(config: ModelConfig, rows: int, *, hessians: bool) -> int:
+def working_bytes(config: ModelConfig, rows: int, *, hessians: bool, heads: int) -> int:
     """An estimate of the most that the decoder and the algebra hold at once, for steps of `rows` tokens."""
     layers = layer_shapes(config)
     widest = max(inputs for layer in layers for _, inputs in layer)
     largest = max(outputs * inputs for layer in layers for outputs, inputs in layer)
     layer = max(sum(outputs * inputs for outputs, inputs in layer) for layer in layers)
     algebra = 4 * (3 * widest**2 + 6 * largest if hessians else 3 * largest)
-    return max(4 * layer + algebra, 4 * config.vocab_size * config.hidden) + 32 * rows * widest
+    return max(4 * layer + algebra, 4 * heads * config.vocab_size * config.hidden) + 32 * rows * widest
 
 
 def scan(config: ModelConfig, weights: ModelWeights) -> None:

@@ -2,6 +2,7 @@
 
     .partial/job.json      the settings, which a run must share to resume
     .partial/progress.npz  the count of finished layers, and the residuals that follow them
+    .partial/sensitivity.npz  the same for the first pass of `mixed`, with what it has measured
     .partial/draft/        the files so far, renamed to ready/ when all are written
     .partial/moved         where the calibration file went, if the folder held one
 
@@ -21,7 +22,7 @@ import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Literal
 
 import numpy as np
 
@@ -32,16 +33,18 @@ from .calibration import FILE as CALIBRATION
 from .locked_folder import locked_folder, remove_if_empty
 
 PARTIAL, UNFINISHED = ".partial", ".unfinished"
-IN_PARTIAL = ("job.json", "progress.npz", "draft", "ready", "moved", CALIBRATION)
+IN_PARTIAL = ("job.json", "progress.npz", "sensitivity.npz", "draft", "ready", "moved", CALIBRATION)
 IGNORED = (PARTIAL, "lost+found", ".DS_Store")
 SAVING_SHARE = 0.1  # of the time, at most, goes on saving progress
+
+Stage = Literal["progress", "sensitivity"]
 
 
 class WorkDir:
     def __init__(self, folder: Path) -> None:
         self.folder, self.partial = folder, folder / PARTIAL
         self.draft, self._ready = self.partial / "draft", self.partial / "ready"
-        self._job, self._progress = self.partial / "job.json", self.partial / "progress.npz"
+        self._job = self.partial / "job.json"
         self._moved = self.partial / "moved"
         self._next_save = 0.0
 
@@ -60,7 +63,8 @@ class WorkDir:
     @property
     def has_work(self) -> bool:
         """Whether there is anything to lose."""
-        return self.is_ready or any(self.partial.rglob("*.safetensors"))
+        saved = (any(self.partial.rglob(name)) for name in ("*.safetensors", "sensitivity.npz"))
+        return self.is_ready or any(saved)
 
     def require_space(self, needed: int) -> None:
         needed -= sum(path.stat().st_size for path in self.partial.rglob("*") if path.is_file())
@@ -93,18 +97,20 @@ class WorkDir:
                 f"files to finish it, delete {self.partial} to give it up, or give another --work-dir"
             )
 
-    def progress(self) -> tuple[int, list[Floats]]:
+    def progress(self, stage: Stage = "progress") -> tuple[int, list[Floats]]:
         """What `save_progress` last saved. A damaged file costs only the time to start again."""
         with (
             suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile),
-            np.load(self._progress) as saved,
+            np.load(self.partial / f"{stage}.npz") as saved,
         ):
             return int(saved["layers"]), [saved[f"arr_{n}"] for n in range(len(saved.files) - 1)]
         return 0, []
 
-    def save_progress(self, layers: int, residuals: Sequence[Floats], *, always: bool) -> None:
+    def save_progress(
+        self, layers: int, residuals: Sequence[Floats], *, always: bool, stage: Stage = "progress"
+    ) -> None:
         if (start := time.monotonic()) >= self._next_save or always:
-            with replacing(self._progress) as file:
+            with replacing(self.partial / f"{stage}.npz") as file:
                 np.savez(file, *residuals, layers=layers)
             self._next_save = start + (time.monotonic() - start) / SAVING_SHARE
 

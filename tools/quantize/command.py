@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, get_args
@@ -12,8 +12,11 @@ import click
 from ...gpu.backend import GPU, HOST
 from ...quant.weights.layerwise import Method
 from ...quant.weights.work_dir import PARTIAL
-from ..options import device_flag
+from ...server.engine.ipc.messages import KvCacheName
+from ..options import POSITIVE, device_flag
+from ..plan import CARD_FLAGS, USUAL_SESSION
 from . import job
+from .budget import MixedBudget
 from .corpus import NAMED
 from .windows import MIN_LENGTH
 
@@ -62,19 +65,57 @@ _SHARED = (
 )
 
 
-def _shared_flags(command: Callable[..., None]) -> Callable[..., None]:
-    for flag in reversed(_SHARED):
-        command = flag(command)
-    return command
+_SERVED = "With --gpu-memory-gib: as it will be served."
+_TOKENS = click.IntRange(1, 2**31 - 1)
+_MIXED = (
+    click.option(
+        "--size-gb",
+        type=POSITIVE,
+        metavar="X",
+        help="For mixed: the most that the safetensors files may take. By default, what awq's would.",
+    ),
+    click.option(
+        "--gpu-memory-gib",
+        type=POSITIVE,
+        metavar="X",
+        help="For mixed, in place of --size-gb: fit a card of this size, as `nybble plan` counts.",
+    ),
+    click.option("--session-len", type=_TOKENS, metavar="N", help=f"{_SERVED} By default, {USUAL_SESSION}."),
+    click.option("--kv-tokens", type=_TOKENS, metavar="N", help=_SERVED),
+    click.option("--kv-cache", type=click.Choice(get_args(KvCacheName)), help=_SERVED),
+    click.option("--max-batch-size", type=_TOKENS, metavar="N", help=_SERVED),
+    click.option("--tp", type=click.IntRange(1, 64), metavar="N", help=_SERVED),
+    click.option(
+        "--keep-embedding",
+        is_flag=True,
+        help="For mixed: leave the embedding in floats, as other servers need.",
+    ),
+    click.option(
+        "--sensitivities",
+        type=click.Path(exists=True, path_type=Path),
+        metavar="DIR",
+        help="For mixed: an earlier output for this model, or its report, so that it is not measured again.",
+    ),
+)
+
+
+def _flags(flags: Sequence[Any]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        for flag in reversed(flags):
+            command = flag(command)
+        return command
+
+    return decorate
 
 
 @click.command()
-@_shared_flags
+@_flags(_SHARED)
 @click.option(
     "--method",
     type=click.Choice(get_args(Method), case_sensitive=False),
     default="awq",
-    help="awq and rtn (round to nearest) give 4-bit weights, and smooth (SmoothQuant) gives W8A8.",
+    help="awq and rtn (round to nearest) give 4-bit weights, and smooth (SmoothQuant) gives W8A8. "
+    "mixed gives each matrix 4 or 8 bits, to be the most accurate within a budget.",
 )
 @click.option(
     "--group-size",
@@ -87,21 +128,26 @@ def _shared_flags(command: Callable[..., None]) -> Callable[..., None]:
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
     help="Make the report on this file. By default, on calibration text that was held out.",
 )
+@_flags(_MIXED)
 def quantize(
     model: str, work_dir: Path, method: Method, group_size: int | None, eval_text: Path | None, **flags: Any
 ) -> None:
     """Quantize a model, and report what that cost in accuracy."""
+    card = {name: value for name in CARD_FLAGS if (value := flags.pop(name)) is not None}
+    budget = MixedBudget(
+        card=card, **{name: flags.pop(name) for name in ("size_gb", "keep_embedding", "sensitivities")}
+    )
     with _resumable(work_dir):
         options = job.Options(**flags)
         report = job.quantize(
-            model, work_dir, options, method=method, group_size=group_size, eval_text=eval_text
+            model, work_dir, options, method=method, group_size=group_size, eval_text=eval_text, budget=budget
         )
     done = click.format_filename(f"{model} is quantized, in {work_dir}\n")
     click.echo("\n".join([done, *report.lines()]))
 
 
 @click.command()
-@_shared_flags
+@_flags(_SHARED)
 def calibrate(model: str, work_dir: Path, **flags: Any) -> None:
     """Save calibration text and each channel's statistics, for `quantize` to reuse."""
     with _resumable(work_dir):

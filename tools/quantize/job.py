@@ -8,6 +8,7 @@ import logging
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import click
@@ -17,19 +18,26 @@ from ... import NybbleError, __version__
 from ...gpu.backend import Backend
 from ...gpu.choice import open_backend
 from ...models.checkpoint.json_file import read_json
+from ...models.checkpoint.metadata import WeightMetadata
 from ...models.checkpoint.model_files import licence_files, model_files, read_for_copy
 from ...models.checkpoint.reader import open_weights
 from ...models.checkpoint.source import resolve_model
+from ...models.checkpoint.writer import quantization_config
 from ...models.config import read_stored_config
 from ...quant.weights import calibration, checkpoint, report, survey
 from ...quant.weights.calibration import Calibration
-from ...quant.weights.layerwise import STREAMS, Method, measure_layers, quantize_layers
+from ...quant.weights.fitting import Residuals
+from ...quant.weights.layerwise import STREAMS, Method, measure_layers, quantize_layers, quantize_tables
+from ...quant.weights.mixed.sensitivity import PROBE_LENGTH, measure_costs, probe_bytes
+from ...quant.weights.mixed.units import Allocation, Costs, config_section
 from ...quant.weights.report import QuantizationReport
+from ...quant.weights.stepper import Stepper
 from ...quant.weights.streams import stream_width
 from ...quant.weights.work_dir import WorkDir, claim, write
 from ...server.engine.ipc.messages import DeviceName
 from ...server.text.tokenizer.tokenizer import Tokenizer
 from . import self_written
+from .budget import MixedBudget, PrecisionChooser
 from .machine import open_stepper, require_memory
 from .windows import Sizes, first_windows, from_saved, from_text, trimmed, vocabulary_digest
 
@@ -78,10 +86,12 @@ def quantize(
     method: Method = "awq",
     group_size: int | None = None,
     eval_text: Path | None = None,
+    budget: MixedBudget | None = None,
     backend: Backend | None = None,
 ) -> QuantizationReport:
     """With no data named, it uses what `calibrate` left in the folder, or else has the model write some."""
     started = time.monotonic(), time.process_time()
+    (budget := budget or MixedBudget()).check(method, group_size)
     if method == "smooth" and group_size is not None:
         raise NybbleError(
             "--method smooth has one scale for each output, and no groups: leave out --group-size"
@@ -91,15 +101,22 @@ def quantize(
         if (saved := work.calibration) and _names_own_folder(options.calib_dataset, work_dir):
             options = replace(options, calib_dataset=str(saved))
         folder = _small_files(model)  # so that a wrong size is refused before the weights are fetched
-        group = None if method == "smooth" else survey.choose_group(read_stored_config(folder), group_size)
+        config, is_mixed = read_stored_config(folder), method == "mixed"
+        group = None if method == "smooth" or is_mixed else survey.choose_group(config, group_size)
+        if is_mixed and not Path(model).is_dir():  # a folder's own headers are about to be read
+            PrecisionChooser(budget, folder, WeightMetadata(config, config.tied_embeddings))
         run = _Run(model, options, backend, calibrated=method != "rtn", eval_text=eval_text)
+        chooser = PrecisionChooser(budget, run.folder, run.weights) if is_mixed else None
         copied = read_for_copy(run.folder, model_files(run.folder) | licence_files(run.folder))
         needed = survey.output_bytes(run.folder, run.config, run.weights, group)
+        if chooser:
+            needed = chooser.most_bytes + survey.naming_bytes(config)
         needed += sum(map(len, copied.values()))
         files = {name: _described(data) for name, data in copied.items() if name != "config.json"}
-        run.prepare(work, {"method": method, "the group size": group} | files, STREAMS[method], needed)
+        job = {"method": method, "the group size": group} | (budget.described() if is_mixed else {})
+        run.prepare(work, job | files, STREAMS[method], needed)
         if not work.is_ready:
-            result = _quantize(run, work, copied, method, group, started)
+            result = _quantize(run, work, copied, method, group, chooser, started)
             write(work.draft / report.FILE, msgspec.json.format(msgspec.json.encode(result)) + b"\n")
         if moved := work.publish():
             log.info("The calibration file holds your text, so it has moved out, to %s", moved)
@@ -121,13 +138,24 @@ def _quantize(
     copied: dict[str, bytes],
     method: Method,
     group: int | None,
+    chooser: PrecisionChooser | None,
     started: tuple[float, float],
 ) -> QuantizationReport:
+    costs = chooser.saved_costs(run.digest) if chooser else None  # refused before any text is written
     config, weights, text = run.config, run.weights, run.text(work)
     held_out = text.held_out if run.eval_windows is None else run.eval_windows
+    if chooser and not costs:
+        costs = _measure_costs(run, work, chooser, text)
+    allocation: Allocation = chooser.choose(costs) if chooser and costs else {}
     with open_stepper(run.backend, config, weights, held_out, run.batch) as stepper:
-        quantize_layers(stepper, weights, text, work, method, group or 0)
-        size = checkpoint.write_the_rest(work.draft, run.folder, copied, config, weights, group)
+        streams = quantize_layers(stepper, weights, text, work, method, group or 0, allocation)
+        if allocation:
+            section = partial(config_section, config, allocation)
+            tables = quantize_tables(stepper, weights, allocation, Residuals(*streams))
+        else:
+            section, tables = partial(quantization_config, config, 4 if group else 8, group), {}
+        size = checkpoint.write_the_rest(work.draft, run.folder, copied, config, weights, section, tables)
+        del streams, tables
         seconds, cpu_seconds = time.monotonic() - started[0], time.process_time() - started[1]
         quantized = open_weights(work.draft, read_stored_config(work.draft))
         accuracy = report.measure(stepper, weights, quantized, held_out)
@@ -144,7 +172,17 @@ def _quantize(
         seconds=round(seconds, 1),
         cpu_seconds=round(cpu_seconds, 1),
         accuracy=accuracy,
+        mixed=report.MixedReport.of(run.digest, allocation, costs) if costs else msgspec.UNSET,
     )
+
+
+def _measure_costs(run: _Run, work: WorkDir, chooser: PrecisionChooser, text: Calibration) -> Costs:
+    """On a device that takes a batch's tokens as whole windows, or as more of the probes' short ones."""
+    length, probes = text.windows.shape[1], text.windows[:, :PROBE_LENGTH]
+    batch = run.batch * -(-length // probes.shape[1])
+    with open_stepper(run.backend, run.config, run.weights, probes, batch) as short:
+        stepper = Stepper(short.device, short.arrays, run.weights, length, run.batch)
+        return measure_costs(stepper, short, run.weights, chooser.units, text.windows, work)
 
 
 def _small_files(model: str) -> Path:
@@ -182,8 +220,9 @@ class _Run:
         """The last checks, and then the first change to the folder."""
         sizes, given = self._sizes, self._given
         residuals = 4 * streams * sizes.samples * sizes.length * stream_width(self.config)
-        working = survey.working_bytes(self.config, self.batch * sizes.length, hessians=streams > 1)
-        require_memory(self.backend, working, residuals)
+        is_mixed, rows = job["method"] == "mixed", self.batch * sizes.length
+        working = survey.working_bytes(self.config, rows, hessians=streams > 1, heads=1 + is_mixed)
+        require_memory(self.backend, working, residuals + is_mixed * probe_bytes(self.config))
         work.require_space(output_bytes + 2 * residuals)  # saved progress, and the draft that replaces it
         survey.scan(self.config, self.weights)
         tensors = survey.tensors_digest(self.folder)

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ....gpu.formats.int4 import Int4Format
 from ....gpu.formats.w8a8 import W8A8
+from ....models.checkpoint.json_file import JsonSettings
 from ....models.checkpoint.metadata import WeightMetadata
+from ....models.checkpoint.methods.compressed_tensors import NAME, read_compressed_tensors
 from ....models.checkpoint.quantization import Quantization, check_model_format
 from ....models.checkpoint.reader import open_weights
 from ....models.checkpoint.tensor_files import has_weights
@@ -15,6 +18,9 @@ from ....models.config import ModelConfig, for_images, for_session, for_task, re
 from ....models.weights import ModelWeights
 from ..ipc.messages import EngineOptions
 from .draft import about_the_draft, draft_source
+
+if TYPE_CHECKING:
+    from ....quant.weights.mixed.units import Allocation
 
 
 def config_of(options: EngineOptions) -> ModelConfig:
@@ -39,6 +45,18 @@ def draft_metadata_of(options: EngineOptions, config: ModelConfig) -> ModelWeigh
         return None
     with about_the_draft(options):
         return metadata_of(*source)
+
+
+def as_mixed(
+    config: ModelConfig, metadata: ModelWeights, allocation: Allocation
+) -> tuple[ModelConfig, ModelWeights]:
+    """A model as `nybble quantize --method mixed` would write it, with these choices."""
+    from ....quant.weights.mixed.units import config_section
+
+    rules = read_compressed_tensors(JsonSettings(config_section(config, allocation), ""))
+    quantization = Quantization(NAME, rules)
+    config = replace(config, quantization=quantization, group_size=quantization.served_group(config.hidden))
+    return config, WeightMetadata(config, metadata.head() is None, encoder=metadata.encoder_tensors())
 
 
 def as_quantized(

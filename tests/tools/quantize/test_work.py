@@ -132,11 +132,11 @@ def test_an_interrupted_run_resumes_to_the_same_bytes(method, model, tmp_path, m
     quantize(model, tmp_path / "whole", options, method=method)
     write_layer, written = layerwise.write_layer, []
 
-    def write_once(folder, config, index, layer):
+    def write_once(folder, config, index, *layer):
         written.append(index)
         if written == [0, 1]:
             raise OSError(28, "No space left on device")
-        write_layer(folder, config, index, layer)
+        write_layer(folder, config, index, *layer)
 
     monkeypatch.setattr(layerwise, "write_layer", write_once)
     with pytest.raises(NybbleError, match=r"No space left.*will resume"):

@@ -6,14 +6,17 @@ import math
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from ..... import NybbleError
 from .....models.config import for_images
-from ..checkpoint import as_quantized
+from ..checkpoint import as_mixed, as_quantized
 from .planner import ASKED_BITS, MemoryPlan, Planner
+
+if TYPE_CHECKING:
+    from .....quant.weights.mixed.units import Allocation
 
 RANK_COUNTS = (2, 3, 4, 6, 8, 16)
 
@@ -92,6 +95,12 @@ def fits_in_4_bits(planner: Planner) -> bool:
                 .fits
             )
     return False
+
+
+def plan_mixed(planner: Planner, allocation: Allocation) -> MemoryPlan:
+    """The same plan, for the checkpoint that `--method mixed` writes with these choices."""
+    config, metadata = as_mixed(planner.config, planner.metadata, allocation)
+    return Planner(planner.options, config, metadata, planner.infos, planner.draft, planner.adapters).plan()
 
 
 def require_fit(planner: Planner, plan: MemoryPlan) -> None:

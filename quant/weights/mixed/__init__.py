@@ -1,0 +1,1 @@
+"""Mixed precision: what each matrix costs in KL at each precision, and the best choices within a budget."""
