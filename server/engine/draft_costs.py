@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from ...gpu.spans import IN_SLOT, PAGE_TOKENS, VERIFY_ROWS, DrafterCosts, Span
 from .runner import Runner
 
 SIZES = (1, 2, 4, 6, 8, 16, 32, VERIFY_ROWS)
-REPEATS = 3  # the fastest counts
+ROUNDS = 3  # over all the sizes, so that a busy moment spoils only one time of each. The fastest counts.
 BOUND_BY_ARITHMETIC = 2  # once a step costs so many of one row, a larger one costs in proportion
 
 
@@ -36,33 +36,32 @@ def measure_costs(runner: Runner, on_all_ranks: Callable[[bool], bool]) -> Draft
         runner.run_drafter([spans], ())
         device.read(runner.rejected)
 
-    sizes, steps, passes = list[int](), list[float](), list[float]()
-    for size in sorted({min(size, most) for size in SIZES}):
-        spans = [
-            Span(slot, 0, rows, rows, (slot % limits.pages,), (IN_SLOT,) * (rows - 1))
-            for slot, rows in enumerate(min(each, size - first) for first in range(0, size, each))
-        ]
-        sizes.append(size)
-        steps.append(_micros(partial(step, spans)))
-        passes.append(_micros(partial(draft, [Span(it.slot, 0, it.stop, it.samples) for it in spans])))
-        if on_all_ranks(steps[-1] > BOUND_BY_ARITHMETIC * min(steps)):
-            break
-    row = _micros(partial(draft, [Span(0, 0, length, 0)])) / length
-    return DrafterCosts(limits.drafter.is_layer, _table(sizes, steps), _table(sizes, passes), round(row))
+    steps, passes, catch_up = dict[int, float](), dict[int, float](), math.inf
+    for _ in range(ROUNDS):
+        for size in sorted({min(size, most) for size in SIZES}):
+            lengths = [min(each, size - first) for first in range(0, size, each)]
+            spans = [
+                Span(slot, 0, n, n, (slot % limits.pages,), (IN_SLOT,) * (n - 1))
+                for slot, n in enumerate(lengths)
+            ]
+            steps[size] = min(steps.get(size, math.inf), _micros(step, spans))
+            spans = [Span(slot, 0, n, n) for slot, n in enumerate(lengths)]
+            passes[size] = min(passes.get(size, math.inf), _micros(draft, spans))
+            if on_all_ranks(steps[size] > BOUND_BY_ARITHMETIC * min(steps.values())):
+                break
+        catch_up = min(catch_up, _micros(draft, [Span(0, 0, length, 0)]))
+    return DrafterCosts(limits.drafter.is_layer, _table(steps), _table(passes), math.ceil(catch_up / length))
 
 
-def _micros(run: Callable[[], None]) -> float:
-    def once() -> float:
-        start = time.perf_counter()
-        run()
-        return 1e6 * (time.perf_counter() - start)
-
-    return min(once() for _ in range(REPEATS))
+def _micros(run: Callable[[list[Span]], None], spans: list[Span]) -> float:
+    start = time.perf_counter()
+    run(spans)
+    return 1e6 * (time.perf_counter() - start)
 
 
-def _table(sizes: list[int], micros: list[float]) -> tuple[int, ...]:
+def _table(micros: dict[int, float]) -> tuple[int, ...]:
     """For 0 to VERIFY_ROWS rows. Noise only adds time, so no size costs more than a larger one did."""
-    least = [min(micros[index:]) for index in range(len(micros))]
-    rows = np.arange(VERIFY_ROWS + 1)
+    sizes, rows = sorted(micros), np.arange(VERIFY_ROWS + 1)
+    least = [min(micros[size] for size in sizes[index:]) for index in range(len(sizes))]
     table = np.interp(rows, sizes, least) * np.maximum(rows / sizes[-1], 1)
     return tuple(np.ceil(table).astype(int).tolist())

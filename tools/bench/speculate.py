@@ -43,7 +43,7 @@ TASKS = {
     "edit code": f"Rename the variable total to amount in this function.\n\n```python\n{CODE}\n```",
     "open chat": "Tell me about the history of lighthouses.",
 }
-# Open chat again, in a random few of the tokens. A draft model or layer does not know which.
+# Open chat again, in a random few of the tokens, with no repeats. A draft model or layer does not know which.
 POOR_DRAFTS, ONE_TOKEN_IN = "poor drafts", 100
 
 
@@ -91,8 +91,15 @@ def _answer(runner: Runner, loop: StepLoop, request: Generate) -> tuple[list[int
 @draft_model_flag
 @draft_tokens_flag
 @click.option("--max-tokens", type=click.IntRange(2, 4096), default=128, metavar="N", help="In each answer.")
+@click.option(
+    "--task",
+    "tasks",
+    type=click.Choice([*TASKS, POOR_DRAFTS]),
+    multiple=True,
+    help="Only this one. It may be repeated.",
+)
 @json_flag
-def speculate(model: str, max_tokens: int, as_json: bool, **flags: Any) -> None:
+def speculate(model: str, max_tokens: int, tasks: tuple[str, ...], as_json: bool, **flags: Any) -> None:
     """Count the tokens a step that speculation gets from MODEL, and check that its text is the same.
 
     MODEL is a folder or a Hugging Face id, of a model that follows instructions. --speculate is ngram, unless
@@ -113,12 +120,14 @@ def speculate(model: str, max_tokens: int, as_json: bool, **flags: Any) -> None:
     runner, rows, vocabulary = start_runner(with_draft_fetched(options))[0], [], tokenizer.vocabulary
     pieces = TokenBytes(vocabulary.pieces, vocabulary.special_ids, vocabulary.known_tokens)
     few = np.random.default_rng(0).permutation(vocabulary.known_tokens)[::ONE_TOKEN_IN].astype(np.int32)
-    for task, text in (TASKS | ({POOR_DRAFTS: TASKS["open chat"]} if runner.draft else {})).items():
+    for task in tasks or [*TASKS, *([POOR_DRAFTS] if runner.draft else [])]:
+        text = TASKS.get(task, TASKS["open chat"])
         if tokenizer.template:
             text = tokenizer.template.render([{"role": "user", "content": text}])
         request = Generate(0, tokenizer.encode(text), max_tokens, Sampling(temperature=0), tokenizer.stop_ids)
         if task == POOR_DRAFTS:
-            request = msgspec.structs.replace(request, stop_ids=frozenset(), rules=TokenRules(few.tobytes()))
+            no_repeats = Sampling(frequency_penalty=100, temperature=0)
+            request = Generate(0, request.prompt, max_tokens, no_repeats, rules=TokenRules(few.tobytes()))
         plain_loop = StepLoop(runner, replace(runner.limits, drafts=0), pieces)
         plain, _, plain_seconds = _answer(runner, plain_loop, request)
         tokens, steps, seconds = _answer(runner, loop := StepLoop(runner, pieces=pieces), request)
