@@ -19,8 +19,9 @@ BOUND_BY_ARITHMETIC = 2  # once a step costs so many of one row, a larger one co
 
 def measure_costs(runner: Runner, on_all_ranks: Callable[[bool], bool]) -> DrafterCosts:
     """It overwrites slots and pages, so it must come before any request."""
-    limits, device = runner.limits, runner.decoder.device
+    limits, device, verifier = runner.limits, runner.decoder.device, runner.verifier
     assert limits.drafter
+    assert verifier
     length = min(PAGE_TOKENS, limits.session_len - 1, limits.step_tokens)
     each = min(1 + limits.drafts, length)  # rows in a span
     most = min(limits.slots * each, limits.step_tokens, limits.step_samples)
@@ -34,7 +35,7 @@ def measure_costs(runner: Runner, on_all_ranks: Callable[[bool], bool]) -> Draft
 
     def draft(spans: list[Span]) -> None:
         runner.run_drafter([spans], ())
-        device.read(runner.rejected)
+        device.read(verifier.rejected)  # to wait
 
     steps, passes, catch_up = dict[int, float](), dict[int, float](), math.inf
     for _ in range(ROUNDS):

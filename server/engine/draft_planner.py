@@ -13,13 +13,12 @@ from ...gpu.spans import MAX_DRAFTS, PAGE_TOKENS, DrafterCosts, Limits, Span
 from .draft_policy import DraftPolicy
 from .request import Choice, ScheduledStep
 
-FIRST_PASS_ROWS = MAX_DRAFTS + 1  # of one choice. One that lags further needs a pass of its own.
-
 
 class DraftPlanner:
     def __init__(self, limits: Limits, costs: DrafterCosts) -> None:
         self._policy = DraftPolicy(costs, limits.recurrent)
         self._budget = limits.tokens_beside_decodes
+        self._most_lag = min(MAX_DRAFTS + 1, self._budget)  # more rows than this need a pass of their own
         self._ahead = int(costs.is_layer)  # the drafter's row i reads token i + this
         self._last_read: dict[int, int] = {}  # by each page that it has filled: the token of its last row
 
@@ -47,12 +46,12 @@ class DraftPlanner:
             choices, count = choices[:1], 1
         wanted, rows_left = dict[Choice, int](), self._budget
         for choice in choices if count else ():
-            if lags[choice] > FIRST_PASS_ROWS and not step.draft_passes:
+            if lags[choice] > self._most_lag and not step.draft_passes:
                 start = choice.num_drafted
                 choice.num_drafted = min(stops[choice] - 1, start + self._budget)
                 step.draft_passes.append([Span(choice.slot, start, choice.num_drafted, 0)])
                 self._note_filled_pages(choice)
-            if (lag := stops[choice] - choice.num_drafted) <= min(FIRST_PASS_ROWS, rows_left):
+            if (lag := stops[choice] - choice.num_drafted) <= min(self._most_lag, rows_left):
                 wanted[choice], rows_left = count, rows_left - lag
         return wanted
 

@@ -10,7 +10,7 @@ states are paged like the KV cache. Past the target's last, each pass stores its
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -74,13 +74,43 @@ class Drafter:
         self._forward_graphs: Graphs = {}  # by whether a layer reads the target's hidden states
         self._sample_graphs: Graphs = {}  # by whether all the samples are plain
 
+    def admit(self, slot: int) -> None:
+        self._device.write(self._rejected[slot : slot + 1], np.zeros(1, np.int32))
+
     def keep(self, batch: Batch[Array], hidden: Array) -> None:
         """Enqueue a copy of the target's hidden states, if they will be needed."""
         if self._pool is not None:
             self._device.hidden_states(batch, self._tables, hidden, self._pool, storing=True)
 
-    def run(self, spans: Sequence[Span], *, first: bool, plain: bool) -> None:
-        """Enqueue a pass. The `first` that samples in a step, and any before it, read no drafts."""
+    def run(
+        self,
+        passes: Sequence[Sequence[Span]],
+        spans: Sequence[Span],
+        all_plain: Callable[[Sequence[Span]], bool],
+    ) -> None:
+        """Enqueue the passes before a step, whose `spans` bring the pages that they need."""
+        if not any(span.slack for span in spans):  # the counts are those of an earlier step
+            self._device.write(self._rejected, np.zeros(len(self._rejected), np.int32))
+        for span in spans:
+            if span.new_pages:
+                own = self._tables.pages[span.slot][: pages_for(span.stop)][-len(span.new_pages) :]
+                self._device.write(own, np.array(span.new_pages, np.int32))
+        first = True
+        for each in passes:
+            self._run_pass(each, first=first, plain=all_plain(each))
+            first = not each[0].samples
+
+    def capture_graphs(self) -> None:
+        limits, own = self._limits, partial(capture, self._device)
+        rows = min(limits.step_tokens, limits.graph_rows, VERIFY_ROWS)
+        self._forward_graphs = own(self._forward_padded, sorted({False, self._pool is not None}), rows)
+        self._sample_graphs = own(self._sample, (True, False), min(rows, len(self._samples)))
+
+    def drop_graphs(self) -> None:
+        self._forward_graphs, self._sample_graphs = {}, {}
+
+    def _run_pass(self, spans: Sequence[Span], *, first: bool, plain: bool) -> None:
+        """The `first` that samples in a step, and any before it, read no drafts."""
         extent, message = self._writer.write(spans, self._decoder.device.attention_work)
         self._device.write(self._buffer[: len(message)], message)
         first = first and self._pool is not None
@@ -93,15 +123,6 @@ class Drafter:
             graph.replay()
         elif extent.samples:
             self._sample(extent.samples, plain)
-
-    def capture_graphs(self) -> None:
-        limits, own = self._limits, partial(capture, self._device)
-        rows = min(limits.step_tokens, limits.graph_rows, VERIFY_ROWS)
-        self._forward_graphs = own(self._forward_padded, sorted({False, self._pool is not None}), rows)
-        self._sample_graphs = own(self._sample, (True, False), min(rows, len(self._samples)))
-
-    def drop_graphs(self) -> None:
-        self._forward_graphs, self._sample_graphs = {}, {}
 
     def _max_extent(self, rows: int, samples: int = 0) -> Extent:
         return self._decoder.device.attention_work.most(rows, self._limits.slots, samples)

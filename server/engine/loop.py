@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from ...gpu.sampling import NO_BIAS, NOT_FINITE, Bias, Masks, Sampling
 from ...gpu.spans import Limits, Span
+from .draft_scheduler import with_drafts
 from .ipc.messages import Generate, ImageTile, Output, Stats, Token, TokenBytes
 from .matchers import GrammarMatchers
 from .request import ScheduledStep, SlottedAdapter
@@ -146,7 +147,7 @@ class StepLoop:
             forward = self._runner.forward_and_read if step.draft_passes else self._runner.forward
             read = forward(step.spans)
             self._commit()
-            known = _with_drafts(step, read.result().tolist()) if read else step
+            known = with_drafts(step, read.result().tolist()) if read else step
             pending = self._runner.sample(self._matchers.masks(known))
         else:
             if step.spans:
@@ -231,17 +232,6 @@ class StepLoop:
             if not waits:
                 del self._queue_seconds[output.id]
         return self._matchers.advance(output)
-
-
-def _with_drafts(step: ScheduledStep, read: list[int]) -> ScheduledStep:
-    """The step with its drafts, given its rows' tokens. The step before it must have been committed."""
-    spans, row = [], 0
-    for span, choice in zip(step.spans, step.choices, strict=True):
-        recomputes = span.stop - span.start > span.samples  # then it starts where it was planned to
-        first = row + (choice.length - span.start if recomputes else 1)
-        spans.append(msgspec.structs.replace(span, drafts=tuple(read[first : first + len(span.drafts)])))
-        row += span.stop - span.start
-    return replace(step, spans=spans)
 
 
 def _read_samples(step: ScheduledStep, rows: NDArray[np.void]) -> tuple[Token, ...]:

@@ -2,7 +2,7 @@
 
 The graphs (CUDA graphs, on a GPU) are the forward pass and sampling. Grammar masks take one more copy,
 between them. A step that reads an image launches its forward pass eagerly, with the image encoder in it.
-A draft model or layer has its passes before the step (drafter.py).
+A draft model or layer has its passes before the step (drafter.py), and verifier.py accepts drafts.
 """
 
 from __future__ import annotations
@@ -12,12 +12,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from ...gpu.batch import BatchWriter, Extent
-from ...gpu.device import Array, upload
+from ...gpu.device import upload
 from ...gpu.kv_cache import KvFormat
 from ...gpu.sampling import NO_BIAS, SAMPLE, Bias, Masks, Sampling
 from ...gpu.spans import VERIFY_ROWS, DrafterCosts, Limits, Span, pages_for
@@ -28,6 +27,7 @@ from .drafter import Draft, Drafter
 from .graphs import Graphs, buckets, capture
 from .ipc.messages import ImageTile
 from .pooling import Pooler
+from .verifier import Verifier
 
 if TYPE_CHECKING:
     from .adapters import ResidentAdapters
@@ -93,22 +93,21 @@ class Runner:
         self._batch = self._writer.views(self._buffer)
         self._samples = device.empty((limits.step_samples,), SAMPLE)
         self._pooler = Pooler(decoder, limits.slots) if decoder.config.pooling else None
+        self.verifier: Verifier | None = None
         self._drafter: Drafter | None = None
         if limits.drafts:
-            self._read = device.empty((room.drafts,), np.int32)  # these two are `Device.accept`'s
-            self.rejected = device.zeros((limits.slots,), np.int32)
-        if draft:
-            shared = self._tables, tokens[1:].reshape(*shape), self.rejected
+            self.verifier = Verifier(decoder, self.limits, self._batch, self._tables, self._samples)
+        if draft and self.verifier:
+            shared = self._tables, tokens[1:].reshape(*shape), self.verifier.rejected
             self._drafter = Drafter(device, draft, limits, known_tokens, *shared)
         self._to_sample = (
             0,
             True,
             False,
-        )  # the last `forward`'s samples, if all are plain, and if it verifies
+        )  # the last `forward`'s samples, if all are plain, if any is a draft
         self._forward_graphs: Graphs = {}  # by whether the step has prefill items, and its rows
         self._adapted_graphs: Graphs = {}  # the same, for steps in which some row has a LoRA adapter
         self._sample_graphs: Graphs = {}  # by whether all its samples are plain, and their number
-        self._verify_graphs: Graphs = {}  # the same, for steps with drafts
 
     def admit(
         self,
@@ -145,7 +144,7 @@ class Runner:
         else:
             self._filtering.add(slot)
         if self._drafter:
-            write(self.rejected[slot : slot + 1], np.zeros(1, np.int32))
+            self._drafter.admit(slot)
         if self._adapters:
             self._adapters.admit(slot, adapter)
         if self._images:
@@ -161,16 +160,7 @@ class Runner:
     def run_drafter(self, passes: Sequence[Sequence[Span]], spans: Sequence[Span]) -> None:
         """Enqueue the passes that store the drafts of these spans in their slots."""
         assert self._drafter
-        if not any(span.slack for span in spans):  # the counts are those of an earlier step
-            self._device.write(self.rejected, np.zeros(len(self.rejected), np.int32))
-        for span in spans:
-            if span.new_pages:
-                own = self._tables.pages[span.slot][: pages_for(span.stop)][-len(span.new_pages) :]
-                self._device.write(own, np.array(span.new_pages, np.int32))
-        first = True
-        for each in passes:
-            self._drafter.run(each, first=first, plain=self._all_plain(each))
-            first = not each[0].samples
+        self._drafter.run(passes, spans, self._all_plain)
 
     def submit(self, spans: Sequence[Span]) -> Pending:
         """Enqueue a step, and return without waiting. Two steps may be pending."""
@@ -189,9 +179,9 @@ class Runner:
 
     def forward_and_read(self, spans: Sequence[Span]) -> Pending:
         """`forward`, for a step small enough to have drafts. The result is each row's token."""
+        assert self.verifier
         extent = self._write_batch(spans)
-        self._read_tokens()
-        read = self._device.start_read(self._read[: extent.rows])
+        read = self._device.start_read(self.verifier.read_tokens()[: extent.rows])
         self._run_forward(spans, extent)
         return Pending(read)
 
@@ -199,11 +189,12 @@ class Runner:
         samples, plain, verifies = self._to_sample
         if masks or self._masks.in_use:
             self._write_masks(masks)
-        if samples:
-            if graph := (self._verify_graphs if verifies else self._sample_graphs).get((plain, samples)):
-                graph.replay()
-            else:
-                (self._verify if verifies else self._sample)(samples, plain)
+        if verifies and self.verifier:
+            self.verifier.run(self._sample, samples, plain)
+        elif graph := self._sample_graphs.get((plain, samples)):
+            graph.replay()
+        elif samples:
+            self._sample(samples, plain)
         return Pending(self._device.start_read(self._samples[: samples if self.decoder.is_sampler else 0]))
 
     def read_logits(self, samples: int) -> NDArray[np.float32]:
@@ -217,8 +208,7 @@ class Runner:
             return capture(self._device, enqueue, kinds, min(top, limits.graph_rows))
 
         # Ranks may differ on whether a step has prefill items, and must still pad it to the same size.
-        verified = VERIFY_ROWS if limits.drafts else 0
-        rows = max(limits.slots, verified)
+        rows = max(limits.slots, VERIFY_ROWS if limits.drafts else 0)
         decode_rows = next((size for size in buckets(limits.step_tokens) if size >= rows), limits.step_tokens)
         decodes = self._device.attention_work.decodes
 
@@ -230,21 +220,23 @@ class Runner:
         self._forward_graphs = capture_forward(adapted=False)
         self._adapted_graphs = capture_forward(adapted=True) if self._adapters else {}
         self._sample_graphs = own(self._sample, (True, False), limits.step_samples)
-        if verified:
-            self._verify_graphs = own(self._verify, (True, False), min(limits.step_samples, verified))
+        if self.verifier:
+            self.verifier.capture_graphs(self._sample)
         if self._drafter:
             self._drafter.capture_graphs()
 
     def drop_graphs(self) -> None:
-        self._forward_graphs, self._adapted_graphs, self._sample_graphs, self._verify_graphs = {}, {}, {}, {}
+        self._forward_graphs, self._adapted_graphs, self._sample_graphs = {}, {}, {}
+        if self.verifier:
+            self.verifier.drop_graphs()
         if self._drafter:
             self._drafter.drop_graphs()
 
     def _write_batch(self, spans: Sequence[Span]) -> Extent:
         extent, message = self._writer.write(spans, self._device.attention_work)
         self._device.write(self._buffer[: len(message)], message)
-        if self._drafter and any(span.slack for span in spans):
-            self._device.rewind(self._batch, self.rejected, padded=self.limits.recurrent)
+        if self.verifier:
+            self.verifier.rewind(spans)
         return extent
 
     def _run_forward(self, spans: Sequence[Span], extent: Extent) -> None:
@@ -255,9 +247,9 @@ class Runner:
         if self._images and (placements := self._images.take(spans)):
             tables, states, place = self._tables, self._states, partial(self._images.place, placements)
             if self._positions:
-                tables, states = self._positions.for_step(self._as_rewound(spans), tables, states)
-            lora = self._lora(extent, adapted)
-            self._keep(extent, self.decoder.forward(extent.of(self._batch), tables, states, place, lora))
+                moved = self.verifier.rewound(spans) if self.verifier else spans
+                tables, states = self._positions.for_step(moved, tables, states)
+            self._forward(extent, adapted, tables, states, place)
         elif graph := graphs.get((extent.mixed, extent.rows)):
             graph.replay()
         else:
@@ -276,26 +268,16 @@ class Runner:
     def _lora(self, extent: Extent, adapted: bool) -> StepAdapters | None:
         return self._adapters.pool.for_step(extent.rows) if self._adapters and adapted else None
 
-    def _forward(self, extent: Extent, adapted: bool) -> None:
-        lora = self._lora(extent, adapted)
-        self._keep(
-            extent, self.decoder.forward(extent.of(self._batch), self._tables, self._states, None, lora)
-        )
-
-    def _keep(self, extent: Extent, hidden: Array) -> None:
+    def _forward(self, extent: Extent, adapted: bool, *given: Any) -> None:
+        """A step with images is `given` its own tables and states, and what places their embeddings."""
+        batch, (tables, states, place) = extent.of(self._batch), given or (self._tables, self._states, None)
+        hidden = self.decoder.forward(batch, tables, states, place, self._lora(extent, adapted))
         if self._drafter:
-            self._drafter.keep(extent.of(self._batch), hidden)
+            self._drafter.keep(batch, hidden)
 
     def _all_plain(self, spans: Sequence[Span]) -> bool:
         filtering = self._filtering
         return not (filtering and any(span.slot in filtering for span in spans if span.samples))
-
-    def _as_rewound(self, spans: Sequence[Span]) -> Sequence[Span]:
-        """Where the device has moved them. It waits if any may have moved."""
-        if self.limits.recurrent or not any(span.slack for span in spans):
-            return spans
-        back, moved = self._device.read(self.rejected).tolist(), msgspec.structs.replace
-        return [moved(it, start=it.start - back[it.slot], stop=it.stop - back[it.slot]) for it in spans]
 
     def _forward_padded(self, rows: int, mixed: bool, *, adapted: bool) -> None:
         extent = self._max_extent(rows)
@@ -308,18 +290,6 @@ class Runner:
             self.decoder.device.sample(  # not `_device`, so that a traced decoder records it
                 batch, self._tables, logits, self._samples, known=self._known_tokens, plain=plain
             )
-
-    def _read_tokens(self) -> None:
-        batch = replace(self._batch, rows=self._batch.rows[: len(self._read)])
-        self._device.row_tokens(batch, self._tables, self._read)
-
-    def _verify(self, samples: int, plain: bool) -> None:
-        self._read_tokens()
-        self._sample(samples, plain)
-        if self.decoder.is_sampler:
-            self._device.accept(self._batch, self._read, self._samples, self.rejected)
-        if self._drafter:
-            self.decoder.broadcast(self.rejected)
 
 
 def _image_positions(decoder: Decoder, limits: Limits) -> ImagePositions | None:

@@ -29,16 +29,15 @@ from itertools import islice
 
 from msgspec.structs import replace
 
-from ...gpu.spans import IN_SLOT, PAGE_TOKENS, VERIFY_ROWS, Limits, Span, pages_for
+from ...gpu.spans import PAGE_TOKENS, Limits, Span, pages_for
 from .chunks import chunk_stop, encode_ahead, new_tiles, tile_budget, tile_cost
-from .draft_planner import DraftPlanner
+from .draft_scheduler import DraftScheduler
 from .fair_queue import FairQueue
 from .ipc.messages import Generate, Output, Stats, Token, tiles_in
 from .kv_manager import KvManager
 from .request import NOT_FINITE_ERROR, Choice, EngineRequest, ScheduledStep, SlotAdmission, validation_error
 from .speculation import NgramProposer
 
-MAX_DRAFTING_SPANS = 8  # in a larger batch, verifying n-gram drafts costs more than it saves
 LOOKAHEAD = 8  # the search for short prompts covers so many callers, and requests of each
 
 
@@ -50,9 +49,9 @@ class Scheduler:
 
     def __init__(self, limits: Limits, prefix_cache: bool = True) -> None:
         self.kv = KvManager(limits, prefix_cache)
-        self.preemptions = self._cache_queries = self._cache_hits = self._drafted = self._accepted = 0
+        self.preemptions = self._cache_queries = self._cache_hits = 0
         self._limits = limits
-        self._drafter = DraftPlanner(limits, limits.drafter) if limits.drafts and limits.drafter else None
+        self._drafts = DraftScheduler(limits, self.kv)
         self._free_slots = list(reversed(range(limits.slots)))
         self._queue = FairQueue(limits.adapter_slots, limits.slots)
         self._requests: dict[int, EngineRequest] = {}  # unfinished ones, by id
@@ -68,7 +67,13 @@ class Scheduler:
     @property
     def stats(self) -> Stats:
         waiting = self._queue.waiting
-        totals = (self._cache_queries, self._cache_hits, self.preemptions, self._drafted, self._accepted)
+        totals = (
+            self._cache_queries,
+            self._cache_hits,
+            self.preemptions,
+            self._drafts.drafted,
+            self._drafts.accepted,
+        )
         return Stats(
             self._num_unfinished - waiting, waiting, self.kv.usage, *totals, self._queue.adapters.swaps
         )
@@ -139,10 +144,8 @@ class Scheduler:
             if not waits:
                 self._add_prefill_chunk(prefilling, step)
         self._admit_waiting(step)
-        if self._drafter:
-            self._drafter.forget(step.spans)
         if limits.drafts:
-            self._add_drafts(step)
+            self._drafts.add(step)
         return step
 
     def commit(self, step: ScheduledStep, samples: tuple[Token, ...]) -> list[Output]:
@@ -155,7 +158,7 @@ class Scheduler:
             if first == taken or choice.index not in choice.request.unfinished:
                 continue
             if span.drafts or span.slack:
-                output = self._verify(choice, span, samples[first:taken])
+                output = self._drafts.verify(choice, span, samples[first:taken])
             else:
                 output = choice.accept(span.stop, samples[first:taken])
             outputs.append(output)
@@ -245,46 +248,6 @@ class Scheduler:
         step.samples_left -= samples
         choice.num_computed = stop
         choice.next_sample += samples
-
-    def _add_drafts(self, step: ScheduledStep) -> None:
-        """Extend a small step's decodes with draft tokens. They take only spare budget and free pages."""
-        count, limits, drafter = len(step.spans), self._limits, self._drafter
-        rows, most = count + step.recomputed, VERIFY_ROWS // 2 if drafter else MAX_DRAFTING_SPANS
-        if not 0 < count <= most or sum(span.stop - span.start for span in step.spans) > rows:
-            return
-        spare = min(min(limits.tokens_beside_decodes, VERIFY_ROWS) - rows, step.samples_left)
-        per_span = min(limits.drafts, max(spare, 0) // count)
-        wanted = drafter.choose(step, per_span) if drafter else {}
-        for index, (span, choice) in enumerate(zip(step.spans, step.choices, strict=True)):
-            if not span.samples or span.stop < choice.prompt_len:
-                continue
-            room = min(choice.table_stop, self.kv.reach(choice)) - span.stop
-            if drafter:  # a position is left for the next span, which is planned before these are verified
-                drafts = (IN_SLOT,) * min(wanted.get(choice, 0), room, choice.table_stop - span.stop - 1)
-            else:
-                in_flight = span.stop - choice.length
-                drafts = choice.proposer.propose(choice.tokens(), in_flight, min(per_span, room))
-            if drafts:
-                longer = replace(span, stop=span.stop + len(drafts), samples=1 + len(drafts), drafts=drafts)
-                self.kv.grow(choice, longer.stop)
-                step.spans[index] = choice.unverified = self.kv.map_pages(choice, longer)
-                choice.num_computed = choice.next_sample = longer.stop
-                choice.num_to_recompute = len(drafts) if self.kv.snapshots else 0
-                step.has_drafts = True
-        if drafter and step.has_drafts:
-            drafter.add_passes(step)
-
-    def _verify(self, choice: Choice, span: Span, samples: tuple[Token, ...]) -> Output:
-        accepted, output = choice.verify(span, samples)
-        self._drafted += len(span.drafts)
-        self._accepted += accepted
-        if not self._drafter:
-            choice.proposer.observe(accepted)
-        elif span.drafts:
-            self._drafter.observe(choice, len(span.drafts), accepted)
-            if self.kv.snapshots:
-                self.kv.snapshots.rewind(choice)
-        return output
 
     def _next_waiting(self) -> Choice | None:
         return next(self._queue.candidates(1), None) if self._queue.waiting else None

@@ -72,7 +72,7 @@ def _answer(runner: Runner, loop: StepLoop, request: Generate) -> tuple[list[int
     """The tokens, the steps that gave them, and the seconds. Those include a drafter's work on the prompt."""
     loop.add(request)
     loop.step()
-    runner.decoder.device.read(runner.rejected)  # waits for that step, which is the prefill
+    runner.read_logits(1)  # waits for that step, which is the prefill
     tokens, steps, start = list[int](), 0, time.perf_counter()
     while loop.busy:
         for output in loop.step():

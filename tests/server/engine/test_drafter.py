@@ -99,17 +99,21 @@ def test_a_model_as_its_own_draft_is_always_right(overrides, tmp_path):
 def record_passes(runner):
     """Each draft as it is made: its slot's tokens up to it, how many of those are drafts, and its sample."""
     drafter, read, seen = runner._drafter, runner.decoder.device.read, []
-    plain_run, depth = drafter.run, {}
+    plain_run, depth = drafter._run_pass, {}
 
     def recording(spans, *, first, plain):
         plain_run(spans, first=first, plain=plain)
-        tokens, rejected, samples = read(runner._tables.tokens), read(runner.rejected), read(drafter._samples)
+        tokens, rejected, samples = (
+            read(runner._tables.tokens),
+            read(drafter._rejected),
+            read(drafter._samples),
+        )
         for span, sample in zip([each for each in spans if each.samples], samples, strict=False):
             depth[span.slot] = 0 if first else depth[span.slot] + 1
             text = tokens[span.slot, : span.stop - rejected[span.slot] + 1].tolist()
             seen.append((text, depth[span.slot], sample.copy()))
 
-    drafter.run = recording
+    drafter._run_pass = recording
     return seen
 
 
@@ -138,6 +142,12 @@ def test_a_layers_drafts_are_the_oracles(family, backend, atol, tmp_path):
                 assert sample["logprob"] == pytest.approx(row[sample["token"]], abs=atol)
                 assert row[sample["token"]] >= row[list(FEW)].max() - 2 * atol
     assert loop.stats.cache_hits == 64 and 0 < loop.stats.accepted < loop.stats.drafted
+
+
+def test_steps_smaller_than_the_drafters_lag_still_let_it_catch_up(model):
+    loop = loop_of(open_runner(model, "numpy", model), slots=1, step_tokens=4, step_samples=4)
+    run(loop, Generate(0, PROMPT[:9], 24, GREEDY))
+    assert loop.stats.accepted == loop.stats.drafted > 8
 
 
 def test_costs_are_measured_at_start_up_and_grow_with_the_rows(model, other):

@@ -9,12 +9,14 @@ import pytest
 
 from nybble import NybbleError
 from nybble.gpu.sampling import Sampling
+from nybble.gpu.spans import DrafterCosts
 from nybble.models.vision.encoder import Encoder
 from nybble.server.engine.ipc.messages import EngineOptions, Generate, ImageTile
 from nybble.server.engine.loop import StepLoop
 from nybble.server.engine.startup.checkpoint import config_of, metadata_of
 from nybble.server.engine.startup.plan.planner import Planner
 from nybble.server.engine.startup.start import backend_for, start_runner
+from nybble.tools.dev.synthetic.decoder import write_checkpoint
 from nybble.tools.dev.synthetic.vision import write_vision_checkpoint
 from support import qwen_vision
 from support.draining import drain
@@ -25,14 +27,14 @@ SIDE = 8  # of a token
 GRIDS = {3: (2, 5), 50: (6, 4), 90: (3, 3)}
 SIZES = {"session_len": 512, "kv_tokens": 2048, "step_tokens": 256, "max_batch_size": 4, "snapshots": 8}
 BOUNDS = {"numpy": 2e-4, "cpu": 0.01, "emulator": 0.05}
+ROPE = {"rope_type": "default", "rope_theta": 30, "mrope_section": [5, 2, 1]}
 exhaustive = pytest.mark.exhaustive
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     """Its sections are uneven, and all its pairs turn fast enough to show."""
-    rope = {"rope_type": "default", "rope_theta": 30, "mrope_section": [5, 2, 1]}
-    language = {"rope_parameters": rope, "rope_theta": 30, "max_position_embeddings": 512}
+    language = {"rope_parameters": ROPE, "rope_theta": 30, "max_position_embeddings": 512}
     return write_vision_checkpoint(tmp_path_factory.mktemp("qwen"), "qwen3_5", language=language)
 
 
@@ -102,6 +104,24 @@ def test_drafts(folder, backend):
     repeating = request(0, 20, 40, {3: (3, 4)}, logit_bias={7: 30.0, 8: 30.0})
     check(folder, loop, BOUNDS[backend], repeating)
     assert 0 < loop.stats.accepted < loop.stats.drafted
+
+
+@pytest.mark.parametrize("attention", ["linear_attention", pytest.param("full_attention", marks=exhaustive)])
+def test_an_image_beside_a_stream_whose_drafts_are_yet_to_be_verified(attention, tmp_path):
+    language = {"rope_parameters": ROPE, "rope_theta": 30, "max_position_embeddings": 512}
+    language |= {"num_hidden_layers": 2, "layer_types": [attention, "full_attention"]}
+    model = write_vision_checkpoint(tmp_path / "model", "qwen3_5", language=language)
+    draft = str(write_checkpoint(tmp_path / "draft"))
+    runner = start(model, "numpy", speculate="draft", draft_model=draft, snapshots=None)
+    loop = StepLoop(runner, replace(runner.limits, slots=2, drafter=DrafterCosts(False)))
+    lengths = (16, 2, 2, 2)  # each short one is admitted after a step with drafts
+    check(
+        model,
+        loop,
+        BOUNDS["numpy"],
+        *(request(id, 20, n + 2, {3: (3, 4)}, id) for id, n in enumerate(lengths)),
+    )
+    assert loop.stats.drafted > loop.stats.accepted
 
 
 @pytest.mark.parametrize("tp", [1, pytest.param(2, marks=exhaustive)])
