@@ -19,7 +19,14 @@ from ...server.engine.runner import Runner
 from ...server.engine.startup.draft import with_draft_fetched
 from ...server.engine.startup.start import start_runner
 from ...server.text.tokenizer.tokenizer import Tokenizer
-from ..options import device_flag, draft_model_flag, draft_tokens_flag, dtype_flag, speculate_flag
+from ..options import (
+    device_flag,
+    draft_model_flag,
+    draft_tokens_flag,
+    dtype_flag,
+    random_weights_flag,
+    speculate_flag,
+)
 from .flags import json_flag
 from .tables import columns, figure, json_text
 
@@ -90,6 +97,7 @@ def _answer(runner: Runner, loop: StepLoop, request: Generate) -> tuple[list[int
 @speculate_flag
 @draft_model_flag
 @draft_tokens_flag
+@random_weights_flag
 @click.option("--max-tokens", type=click.IntRange(2, 4096), default=128, metavar="N", help="In each answer.")
 @click.option(
     "--task",
@@ -105,7 +113,8 @@ def speculate(model: str, max_tokens: int, tasks: tuple[str, ...], as_json: bool
     MODEL is a folder or a Hugging Face id, of a model that follows instructions. --speculate is ngram, unless
     it or --draft-model is given.
     """
-    folder = resolve_model(model)
+    weights = not flags["random_weights"]
+    folder = resolve_model(model, weights=weights)
     config = read_config(folder)
     tokenizer = Tokenizer(folder, vocab_size=config.vocab_size, stop_ids=config.stop_ids)
     if flags["speculate"] == "off" and not flags["draft_model"]:
@@ -117,7 +126,8 @@ def speculate(model: str, max_tokens: int, tasks: tuple[str, ...], as_json: bool
         max_batch_size=1,
         **flags,
     )
-    runner, rows, vocabulary = start_runner(with_draft_fetched(options))[0], [], tokenizer.vocabulary
+    runner, _ = start_runner(with_draft_fetched(options, weights=weights))
+    rows, vocabulary = [], tokenizer.vocabulary
     pieces = TokenBytes(vocabulary.pieces, vocabulary.special_ids, vocabulary.known_tokens)
     few = np.random.default_rng(0).permutation(vocabulary.known_tokens)[::ONE_TOKEN_IN].astype(np.int32)
     for task in tasks or [*TASKS, *([POOR_DRAFTS] if runner.draft else [])]:
@@ -135,3 +145,11 @@ def speculate(model: str, max_tokens: int, tasks: tuple[str, ...], as_json: bool
         drafts, speedup = (loop.stats.drafted, loop.stats.accepted), plain_seconds / seconds
         rows.append(SpeculateRow(task, len(tokens), steps, *drafts, tokens == plain, speedup, answer))
     click.echo(json_text(rows) if as_json else columns([row.cells() for row in rows]))
+    if (
+        (costs := runner.limits.drafter) and not as_json and options.device != "emulator"
+    ):  # where none is timed
+        drafts_step = costs.step_micros[1 + runner.limits.drafts]
+        click.echo(
+            f"\nAt start-up a step took {costs.step_micros[1]} µs, one with {runner.limits.drafts} drafts "
+            f"{drafts_step} µs, and a draft pass {costs.pass_micros[1]} µs."
+        )

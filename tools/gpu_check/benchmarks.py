@@ -57,6 +57,7 @@ RUNS = {
         f"serve {IDS} --requests 1000 --concurrency 1000 --prompt-tokens 200 --output-tokens 180",
         f"serve {IDS} --requests 3 --concurrency 3 --prompt-tokens 8 --output-tokens 2",
     ),
+    "speculation": ("speculate --max-tokens 512", "speculate --max-tokens 3"),
     "start": ("start --runs 2", "start --runs 1"),
     "batches": (
         "decode --batch 1,4,16,64 --context 1024 --steps 32 --breakdown",

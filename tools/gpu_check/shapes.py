@@ -46,6 +46,7 @@ LLAMA_3_8B = {
     "max_position_embeddings": 8192,
     "rope_theta": 500000.0,
 }
+LLAMA_3_1B = LLAMA_3_8B | {"num_hidden_layers": 16, "hidden_size": 2048, "intermediate_size": 8192}
 QWEN3_30B_A3B = {
     "model_type": "qwen3_moe",
     "num_hidden_layers": 48,
@@ -94,6 +95,12 @@ def long_model(target: Target) -> Path:
     """The same, with the context of Llama 3.1."""
     sizes = LLAMA_3_8B if target.on_gpu else STAND_IN
     return _without_weights(target, "long", sizes | {"max_position_embeddings": 131072})
+
+
+def draft_model(target: Target) -> Path:
+    """For the large model: Llama-3.2-1B, in 4 bits."""
+    sizes = LLAMA_3_1B if target.on_gpu else STAND_IN | {"num_hidden_layers": 1, "intermediate_size": 256}
+    return _without_weights(target, "draft", sizes | {"tie_word_embeddings": True})
 
 
 def large_mixture(target: Target) -> Path:

@@ -20,7 +20,7 @@ from .scoring import TOLERANCE, self_check_must_pass
 
 def model_against_cpu(target: Target, settings: dict[str, Any], **flags: int) -> str:
     folder = write_checkpoint(target.new_folder(), **settings)
-    return scoring.against_cpu(_start(target, folder, **flags), folder, flags.get("session_len"))
+    return scoring.against_cpu(start_untuned(target, folder, **flags), folder, flags.get("session_len"))
 
 
 def quantized_kv(target: Target, settings: dict[str, Any], kv_cache: KvCacheName) -> str:
@@ -28,7 +28,7 @@ def quantized_kv(target: Target, settings: dict[str, Any], kv_cache: KvCacheName
     folder = write_checkpoint(target.new_folder(), **settings)
     prompts = scoring.prompts_for(folder)[:2]
     exact = np.array(scoring.prompt_logprobs(scoring.reference(folder), prompts))
-    runners = scoring.reference(folder, kv_cache=kv_cache), _start(target, folder, kv_cache=kv_cache)
+    runners = scoring.reference(folder, kv_cache=kv_cache), start_untuned(target, folder, kv_cache=kv_cache)
     theirs, ours = (np.abs(scoring.prompt_logprobs(each, prompts) - exact).mean() for each in runners)
     found = f"log-probabilities move by {ours:.2g} on average, and on the CPU by {theirs:.2g}"
     require(ours <= 1.3 * theirs, found)
@@ -38,7 +38,7 @@ def quantized_kv(target: Target, settings: dict[str, Any], kv_cache: KvCacheName
 def batching(target: Target, settings: dict[str, Any]) -> str:
     folder = write_checkpoint(target.new_folder(), **settings)
     config = read_config(folder)
-    result = _batched(_start(target, folder), folder)
+    result = _batched(start_untuned(target, folder), folder)
     found = (
         f"{result.tokens} tokens are within {result.worst_error:.2g} of their solo runs, with "
         f"{result.prefix_hits} prefix hits, {result.preemptions} preemptions, "
@@ -51,7 +51,7 @@ def batching(target: Target, settings: dict[str, Any]) -> str:
 
 def batch_invariance(target: Target, settings: dict[str, Any], kv_cache: KvCacheName) -> str:
     folder = write_checkpoint(target.new_folder(), **settings)
-    runner = _start(target, folder, kv_cache=kv_cache, batch_invariant=True)
+    runner = start_untuned(target, folder, kv_cache=kv_cache, batch_invariant=True)
     result = _batched(runner, folder)
     require(result.worst_error == 0, f"a log-probability is {result.worst_error:.2g} from its solo run's")
     return f"{result.tokens} tokens have the bits of their solo runs"
@@ -67,7 +67,7 @@ def _batched(runner: Runner, folder: Path) -> BatchingResult:
     return result
 
 
-def _start(target: Target, folder: Path, **flags: Any) -> Runner:
+def start_untuned(target: Target, folder: Path, **flags: Any) -> Runner:
     """Untuned, for time's sake. The real server tunes."""
     options = scoring.engine_options(folder, target.device, tune=False, **flags)
     with self_check_must_pass(target):

@@ -13,7 +13,7 @@ from PIL import Image
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
 from nybble.tools.dev.synthetic.vision import write_vision_checkpoint
 from nybble.tools.gpu_check.benchmarks import RUNS
-from nybble.tools.gpu_check.shapes import LLAMA_3_8B
+from nybble.tools.gpu_check.shapes import LLAMA_3_1B, LLAMA_3_8B
 from support.drawings import part, user
 from support.published import GEMMA_4_26B_A4B, GEMMA_4_31B, GLM_4_7_FLASH, GPT_OSS_20B
 from support.served import served
@@ -71,6 +71,8 @@ def shapes_of(folder, sizes):
         pytest.param(QWEN3_30B_A3B, "--dtype=bfloat16", {}, id="30B-A3B", marks=exhaustive),
         pytest.param(QWEN2_72B, "--tp=2 --kv-cache=int8", RTX_4090, id="72B-two-4090s", marks=exhaustive),
         pytest.param(QWEN3_6_27B, "--speculate=ngram", RTX_4090, id="hybrid-27B-4090", marks=exhaustive),
+        pytest.param(QWEN3_6_27B, "--speculate=mtp", RTX_4090, id="hybrid-27B-4090-mtp", marks=exhaustive),
+        pytest.param(GLM_4_7_FLASH, "--speculate=mtp --tp=2", RTX_4090, id="GLM-Flash-mtp", marks=exhaustive),
         pytest.param(QWEN3_6_35B_A3B, "--kv-cache=int8", RTX_4090, id="hybrid-35B-4090", marks=exhaustive),
         pytest.param(GEMMA_4_31B, "--speculate=ngram", RTX_4090, id="gemma-31B-4090", marks=exhaustive),
         pytest.param(GEMMA_4_26B_A4B, "--kv-cache=int8", RTX_4090, id="gemma-26B-4090", marks=exhaustive),
@@ -85,6 +87,15 @@ def test_a_server_fills_the_card_and_runs_every_kind_of_step(tmp_path, monkeypat
     if sizes is LLAMA_3_8B and not card:
         # Of 80 GiB, the weights take 5.3, and the buffers for a step about 1. A token takes 128 KiB.
         assert 72.4 * 2**30 < int(re.search(r"pool of (\d+) tokens", log)[1]) << 17 < 74.1 * 2**30
+
+
+@exhaustive
+def test_so_does_one_with_a_draft_model(tmp_path):
+    draft = shapes_of(tmp_path / "draft", LLAMA_3_1B)
+    log = run_every_kind_of_step(
+        shapes_of(tmp_path / "model", LLAMA_3_8B), f"--draft-model={draft}", "--kv-cache=int8"
+    )
+    assert "a draft model of 1.4" in log
 
 
 @exhaustive

@@ -343,6 +343,11 @@ def test_the_sanitizers_report_decides(target, tmp_path, monkeypatch, said, code
         assert arguments.endswith(f"{sys.executable} -P -m nybble.tools.gpu_check.stages.sanitizer cuda\n")
 
 
+@pytest.mark.exhaustive
+def test_drafts_are_compared_with_the_cpu(target):
+    assert not failures(run(models, target, "--draft-model", "--speculate mtp"))
+
+
 def test_bench_fills_in_the_targets(target, monkeypatch):
     monkeypatch.delenv("NYBBLE_PEER_PYTHON", raising=False)
     outcomes = run(bench, target, "") | run(sweeps, target, "W8A8")

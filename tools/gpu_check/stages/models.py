@@ -19,6 +19,7 @@ from ..check import Check, Target, require, require_clean_exit
 from ..encoders import ENCODERS, encoder_against_cpu
 from ..scoring import ANSWER_TOKENS, KV_TOKENS, self_check_must_pass
 from ..shapes import QUANTIZED_INPUT_FORMATS, older_archs
+from ..speculation import drafts_against_cpu
 from ..whole_models import batch_invariance, batching, model_against_cpu, quantized_kv
 
 _WIDE: dict[str, Any] = {"hidden_size": 256, "head_dim": 128}
@@ -46,6 +47,7 @@ MODELS: dict[str, dict[str, Any]] = {
 }
 # One prompt is over the trained length and two are under it, so a step's slots read both RoPE tables.
 DYNAMIC_ROPE = {"max_position_embeddings": 100, "rope_scaling": {"type": "dynamic", "factor": 4}}
+WITH_DRAFT_LAYER = {"model_type": "glm4_moe", "num_experts_per_tok": 6, "topk_group": 3, "draft_layer": True}
 WITH_WGMMA = ("llama, AWQ 128, bfloat16", "qwen3_moe, AWQ 64, float16")
 INVARIANT: dict[str, KvCacheName] = {"llama, AWQ 64, float16": "auto", "mixtral, AWQ 64, float16": "int4"}
 
@@ -66,6 +68,8 @@ def checks(target: Target) -> Iterator[Check]:
         yield Check(
             f"--kv-cache {kv_cache}", quantized_kv, target, MODELS["qwen2, AWQ 32, float16"], kv_cache
         )
+    yield Check("--draft-model", drafts_against_cpu, target, {})
+    yield Check("--speculate mtp", drafts_against_cpu, target, WITH_DRAFT_LAYER)
     yield Check("nybble serve", _served, target, "llama, AWQ 64, float16")
     for name in ("llama, AWQ 64, float16", "qwen2, bfloat16"):
         yield Check(f"batching of {name}", batching, target, MODELS[name])
