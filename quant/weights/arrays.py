@@ -21,6 +21,7 @@ from ...gpu.cuda.compiler import Source
 from ...gpu.cuda.device import KernelDevice
 from ...gpu.cuda.kernel import BFLOAT16
 from ...gpu.device import Array, Device
+from ...gpu.formats.base import Weight
 
 Tensor = Any  # an array of `xp`
 Floats = NDArray[np.float32]
@@ -47,6 +48,10 @@ class Arrays:
     def observed(self, array: Array) -> Tensor:
         """A float32 copy of one of the decoder's arrays."""
         return self.floats(self._device.read(array))
+
+    def linear(self, x: Tensor, weight: Weight) -> Tensor:
+        y = x @ self.floats(weight.dequantize()).T
+        return y if weight.bias is None else y + self.floats(weight.bias)
 
     def make_room(self) -> None:
         """Give cached memory back, for the decoder, which allocates from the same card."""

@@ -18,6 +18,8 @@ from .fitting import InputFit, OutputFit, Residuals, Sums
 from .latent import fit_queries
 from .precision import Precisions, under
 from .scales import fold_into_source, input_roles, input_sources
+from .scores import score_hessians
+from .sinks import AT_INPUT, AT_OUTPUT, emphasis
 from .stepper import Stepper
 
 
@@ -35,7 +37,7 @@ def quantize_block(
         )
         stepper.advance(weights, residuals.original)
     else:
-        fitted = _fit_input(stepper, weights, _input_sums(stepper, weights, residuals), precisions)
+        fitted = _fit_input(stepper, weights, residuals, precisions)
         if "q_b" in weights.matrices:
             fitted = fit_queries(stepper, weights, fitted, residuals, precisions)
         stepper.advance(weights, residuals.original)
@@ -48,7 +50,8 @@ def _input_sums(stepper: Stepper, weights: BlockWeights, residuals: Residuals) -
     sums = Sums(stepper.arrays, stepper.config.hidden, stepper.config.hidden)
     for original, quantized in residuals.batches(stepper):
         x = stepper.normed(quantized, weights.input_gain)
-        sums.add(x, stepper.normed(original, weights.input_gain) - x)
+        factors = emphasis(original, stepper.config.hidden, AT_INPUT)
+        sums.add(x, stepper.normed(original, weights.input_gain) - x, factors)
     return sums
 
 
@@ -62,7 +65,7 @@ def _fit_sandwiched(
         mlp, moe = block.split(weights)
         moe = fit_experts(stepper, moe, _input_sums(stepper, moe, residuals), residuals, precisions)
         return block.joined(weights, _fit_sandwiched(stepper, mlp, residuals, under(DENSE, precisions)), moe)
-    fitted = _fit_input(stepper, weights, _input_sums(stepper, weights, residuals), precisions)
+    fitted = _fit_input(stepper, weights, residuals, precisions)
     *_, role = block.matrices
     arrays, seen = stepper.arrays, list[Tensor]()
     matrix = arrays.floats(weights.matrices[role].dequantize()).T
@@ -72,17 +75,23 @@ def _fit_sandwiched(
             stepper.run(exact, original, seen.append)
             stepper.run(trial, quantized, seen.append)
             got, wanted = seen.pop(), seen.pop() @ matrix
-            weighting = stepper.inverse_rms(wanted)
-            sums.add(got * weighting, (wanted - got @ matrix) * weighting)
+            weighting, factors = stepper.inverse_rms(wanted), emphasis(original, block.hidden, AT_INPUT)
+            sums.add(got * weighting, (wanted - got @ matrix) * weighting, factors)
     return _round_output(stepper, fitted, sums, precisions)
 
 
-def _fit_input(stepper: Stepper, weights: BlockWeights, sums: Sums, precisions: Precisions) -> BlockWeights:
+def _fit_input(
+    stepper: Stepper, weights: BlockWeights, residuals: Residuals, precisions: Precisions
+) -> BlockWeights:
     """Such as qkv, or gate_up."""
     parts: dict[str, Any] = {role: weights.matrices[role] for role in input_roles(weights.config)}
+    heads, sums = (
+        score_hessians(stepper, weights, residuals.original),
+        _input_sums(stepper, weights, residuals),
+    )
     fit = InputFit(stepper.config, sums, weights, [(part, precisions[role]) for role, part in parts.items()])
     return fit.weights.updated(
-        None, **{role: fit.rounded(part, precisions[role]) for role, part in parts.items()}
+        None, **{role: fit.rounded(part, precisions[role], heads.get(role)) for role, part in parts.items()}
     )
 
 
@@ -96,9 +105,9 @@ def _fit_output(
     with stepper.loaded(weights) as trial:
         for original, quantized in residuals.batches(stepper):
             wanted, got = stepper.rows(original), arrays.observed(stepper.run(trial, quantized, seen.append))
-            # Later layers see a token through a norm, so the few with huge residuals must not set the fit.
-            weighting = stepper.inverse_rms(wanted)
-            sums.add(seen.pop() * weighting, (wanted - got) * weighting)
+            weighting = stepper.inverse_rms(wanted)  # later layers see a token through a norm
+            factors = emphasis(original, stepper.config.hidden, AT_OUTPUT)
+            sums.add(seen.pop() * weighting, (wanted - got) * weighting, factors)
     return _round_output(stepper, weights, sums, precisions)
 
 

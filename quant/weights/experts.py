@@ -22,6 +22,7 @@ from .arrays import Arrays, Floats, Tensor
 from .fitting import InputFit, OutputFit, Residuals, Sums
 from .precision import Precisions, under
 from .scales import fold_into_outputs
+from .sinks import AT_OUTPUT, emphasis
 from .stepper import Stepper
 
 SAMPLED = 4  # experts, for the search of the scales that all share
@@ -43,10 +44,11 @@ def fit_experts(
     )
     folded = fit.weights
     original, quantized = (each.reshape(-1, each.shape[-1]) for each in residuals)
+    factors = emphasis(residuals.original, config.hidden, AT_OUTPUT)
 
     def logits(role: str) -> Floats:
         inputs = (stepper.normed(some, router_gain(folded)) for some in stepper.batches(residuals.quantized))
-        return np.concatenate([arrays.host(linear(arrays, x, folded.matrices[role])) for x in inputs])
+        return np.concatenate([arrays.host(arrays.linear(x, folded.matrices[role])) for x in inputs])
 
     def fitted(mlp: Any, routing_weights: Floats, its: Precisions = precisions) -> dict[str, Weight]:
         gate, up, down = fit.rounded(mlp["gate"], its["gate"]), fit.rounded(mlp["up"], its["up"]), mlp["down"]
@@ -57,7 +59,7 @@ def fit_experts(
             weighting = arrays.floats(routing_weights[rows, None]) * inverse_rms
             wanted = gated(arrays, stepper.normed(original[rows], gain), mlp["gate"], mlp["up"], activation)
             got = gated(arrays, stepper.normed(quantized[rows], folded.input_gain), gate, up, activation)
-            own.add(got * weighting, ((wanted - got) * weighting) @ down_values.T)
+            own.add(got * weighting, ((wanted - got) * weighting) @ down_values.T, factors[rows])
         last = OutputFit(own, down, np.arange(down.inputs), its["down"])
         # The clamped unit is not linear in up, so no scale passes through it.
         scales = np.ones_like(last.wanted) if activation is Epilogue.CLAMPED_SWIGLU else last.wanted
@@ -88,16 +90,11 @@ def _route(weights: BlockWeights, logits: Floats) -> Floats:
     return routing_weights
 
 
-def linear(arrays: Arrays, x: Tensor, weight: Weight) -> Tensor:
-    y = x @ arrays.floats(weight.dequantize()).T
-    return y if weight.bias is None else y + arrays.floats(weight.bias)
-
-
 def gated(
     arrays: Arrays, x: Tensor, gate: Weight, up: Weight, activation: Epilogue = Epilogue.SWIGLU
 ) -> Tensor:
     """As `gated_unit` of gpu/cpu/matmul.py, wherever the arrays are."""
-    gates, ups = linear(arrays, x, gate), linear(arrays, x, up)
+    gates, ups = arrays.linear(x, gate), arrays.linear(x, up)
     logits = gates
     if activation is Epilogue.GEGLU:
         logits = (8 / np.pi) ** 0.5 * gates * (1 + 0.044715 * gates * gates)

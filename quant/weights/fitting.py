@@ -19,6 +19,7 @@ from .scales import Sources, fold_into_norm, search_scales
 from .stepper import Stepper, require_finite
 
 CORRECTION = 0.6  # of the least-squares correction for earlier errors. All of it would overfit.
+ROWS = 2048  # tokens that are gathered for one product, since each product passes over all of the sums
 
 
 class Residuals(NamedTuple):
@@ -35,20 +36,39 @@ class Sums:
     """XᵀX and XᵀM, where X is a matrix's inputs and M is what is missing from them, or from its outputs."""
 
     def __init__(self, arrays: Arrays, inputs: int, missing: int) -> None:
-        self.arrays, self._tokens = arrays, 0
-        self._squares = arrays.xp.zeros((inputs, inputs), np.float32)
-        self._cross = arrays.xp.zeros((inputs, missing), np.float32)
+        xp, self.arrays, self._tokens = arrays.xp, arrays, 0
+        self._squares = xp.zeros((inputs, inputs), np.float32)
+        self._cross = xp.zeros((inputs, missing), np.float32)
+        self._power = xp.zeros(inputs, np.float32)
+        self._x, self._missing = (xp.empty((ROWS, width), np.float32) for width in (inputs, missing))
+        self._waiting = 0
 
-    def add(self, x: Tensor, missing: Tensor) -> None:
+    def add(self, x: Tensor, missing: Tensor, emphasis: Floats | None = None) -> None:
+        """With the tokens' `emphasis`, from sinks.py. Sinks recur in any text, so are corrected in full."""
+        factors = self.arrays.floats(np.ones((len(x), 1)) if emphasis is None else emphasis)
         self._tokens += len(x)
-        self._squares += x.T @ x
-        self._cross += x.T @ missing
+        self._power += (x * x).sum(axis=0)
+        while count := min(len(x), ROWS - self._waiting):
+            free = slice(self._waiting, self._waiting + count)
+            self._x[free] = x[:count] * factors[:count]
+            self._missing[free] = missing[:count] * (factors[:count] - (1 - CORRECTION))
+            x, missing, factors, self._waiting = x[count:], missing[count:], factors[count:], free.stop
+            if self._waiting == ROWS:
+                self._multiply()
+
+    def _multiply(self) -> None:
+        if self._waiting:
+            x = self._x[: self._waiting]
+            self._squares += x.T @ x
+            self._cross += x.T @ self._missing[: self._waiting]
+            self._waiting = 0
 
     def solve(self, name: str) -> tuple[Hessian, Tensor]:
         """The Hessian, and a matrix R such that X·R supplies some of what is missing."""
+        self._multiply()
         require_finite(name, [float(self._squares.diagonal().sum()), float(self._cross.sum())])
-        hessian = Hessian(self.arrays, self._squares, self._tokens)
-        return hessian, CORRECTION * hessian.solve(self._cross)
+        hessian = Hessian(self.arrays, self._squares, self._tokens, self.arrays.host(self._power))
+        return hessian, hessian.solve(self._cross)
 
 
 class InputFit:
@@ -70,10 +90,10 @@ class InputFit:
         wanted = search_scales(sums.arrays, matrices, self._hessian.costs, group, np.arange(first.inputs))
         self.weights, self._scales = fold_into_norm(config, weights, wanted, norm)
 
-    def rounded(self, weight: DenseWeight, precision: Precision) -> Weight:
+    def rounded(self, weight: DenseWeight, precision: Precision, heads: Floats | None = None) -> Weight:
         matrix = transposed(self._arrays, weight)
         matrix = matrix + self._correction @ matrix
-        return round_gptq(self._arrays, weight, matrix, self._scales, self._hessian, precision)
+        return round_gptq(self._arrays, weight, matrix, self._scales, self._hessian, precision, heads)
 
 
 class OutputFit:

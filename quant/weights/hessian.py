@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .arrays import Arrays, Tensor
+from .arrays import Arrays, Floats, Tensor
 
 BLOCK = 128  # the side of the squares that the host factorizes
-MIN_DAMPING, DAMPING = 0.01, 0.6
+MIN_DAMPING, DAMPING = 0.1, 0.6  # the first is for text that is unlike the calibration's
+CONDITIONING = 1e-3  # of the diagonal: it keeps a sink's large terms from drowning the rest in float32
 
 
 class Hessian:
@@ -20,16 +21,18 @@ class Hessian:
     That is GPTQ's act-order.
     """
 
-    def __init__(self, arrays: Arrays, sums: Tensor, tokens: int) -> None:
-        xp, power = arrays.xp, arrays.host(sums.diagonal())
+    def __init__(self, arrays: Arrays, sums: Tensor, tokens: int, power: Floats | None = None) -> None:
+        """`power` is what the diagonal would be if every token counted once. It sets the damping."""
+        xp, diagonal = arrays.xp, arrays.host(sums.diagonal())
+        power = diagonal if power is None else power
         self._arrays = arrays
-        self.order = np.argsort(power, kind="stable")
+        self.order = np.argsort(diagonal, kind="stable")
         self.inverse_order = np.argsort(self.order)
 
         # With few tokens for each input, most correlations are chance. A dead input may be live later.
         damping = MIN_DAMPING + DAMPING * len(power) / max(tokens, 1)
         usual = np.median(power) or power.mean() or 1.0
-        added = damping * (power[self.order] + usual) / 2
+        added = (damping * (power + usual) / 2 + CONDITIONING * diagonal)[self.order]
         order = xp.asarray(self.order)
         self.lower = sums.take(order, axis=0).take(order, axis=1)  # only on and below the diagonal blocks
         self._inverses: list[Tensor] = []

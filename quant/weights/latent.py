@@ -7,7 +7,6 @@ from typing import Any
 from ...models.blocks.block import BlockWeights
 from ...models.blocks.latent_attention import LATENT_NORM_EPS
 from .arrays import Arrays, Tensor
-from .experts import linear
 from .fitting import InputFit, Residuals, Sums
 from .precision import Precisions
 from .stepper import Stepper
@@ -15,7 +14,7 @@ from .stepper import Stepper
 
 def query_latents(arrays: Arrays, weights: BlockWeights, x: Tensor) -> Tensor:
     """The inputs of `q_b`, from those of the block."""
-    y = linear(arrays, x, weights.matrices["q_a"])
+    y = arrays.linear(x, weights.matrices["q_a"])
     inverse_rms = ((y * y).mean(axis=1, keepdims=True) + LATENT_NORM_EPS) ** -0.5
     return y * inverse_rms * arrays.floats(weights.gains["q_a_norm"])
 

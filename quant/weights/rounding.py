@@ -21,6 +21,7 @@ from .hessian import Hessian
 from .precision import Precision
 
 RUN = 64  # inputs that are rounded between two matrix products
+SHARES, HEAD_DAMPING = 8, 0.03  # of a head's outputs
 
 
 def transposed(arrays: Arrays, weight: DenseWeight) -> Tensor:
@@ -52,22 +53,73 @@ def round_gptq(
     scales: Floats,
     hessian: Hessian,
     precision: Precision,
+    heads: Floats | None = None,
 ) -> Weight:
     """Round `values`, [inputs][outputs], times each input's scale. `weight` gives the name and the bias.
+
+    `heads` has a Hessian for the outputs of each head, if their errors can make up for each other.
+    """
+    values = values * arrays.floats(scales)[:, None]
+    if heads is None or precision.bits == 8:
+        codes, grid = _round(arrays, values, scales, hessian, precision)
+    else:
+        codes, grid = _round_by_shares(arrays, values, scales, hessian, precision, heads)
+    return _packed(arrays, weight, codes, grid, precision)
+
+
+def _round_by_shares(
+    arrays: Arrays, values: Tensor, scales: Floats, hessian: Hessian, precision: Precision, heads: Floats
+) -> tuple[Tensor, Grid]:
+    """A share of each head's outputs at a time, the costliest first. The rest then move to offset its errors.
+
+    With G a head's Hessian the loss is trace(EᵀH·E·G), so the best move depends on G alone.
+    """
+    xp, (count, size, _), inputs = arrays.xp, heads.shape, len(values)
+    order = np.argsort(-heads.diagonal(axis1=1, axis2=2), kind="stable")
+    costs = np.take_along_axis(np.take_along_axis(heads, order[:, :, None], 1), order[:, None], 2)
+    power = costs.diagonal(axis1=1, axis2=2).astype(np.float64)
+    added = HEAD_DAMPING * (power + power.mean(axis=1, keepdims=True)) / 2 + 1e-30
+    damped = costs + added[:, None] * np.eye(size)
+    outputs = order + size * np.arange(count)[:, None]
+    left = xp.ascontiguousarray(values.T).take(xp.asarray(outputs), axis=0)  # [heads][size][inputs]
+    codes, groups = xp.empty(left.shape, np.uint8), inputs // (precision.group or inputs)
+    steps, zeros = (xp.empty((count, size, groups), np.float32) for _ in range(2))
+    for start in range(0, size, width := size // SHARES):
+        own, rest = slice(start, start + width), slice(start + width, size)
+        wanted = xp.ascontiguousarray(left[:, own].reshape(-1, inputs).T)
+        found, grid = _round(arrays, wanted, scales, hessian, precision)
+        for whole, part in ((codes, found), (steps, grid.steps), (zeros, grid.zeros)):
+            whole[:, own] = part.T.reshape(count, width, -1)
+        if rest.start < size:
+            levels = (found.reshape(groups, -1, count * width) - grid.zeros[:, None]) * grid.steps[:, None]
+            errors = (wanted - levels.reshape(inputs, -1)).T.reshape(count, width, inputs)
+            moves = np.linalg.solve(damped[:, rest, rest], damped[:, rest, own])
+            left[:, rest] += arrays.floats(moves) @ xp.ascontiguousarray(errors)
+    back = xp.asarray(np.argsort(outputs.ravel()))
+    codes, steps, zeros = (
+        xp.ascontiguousarray(each.reshape(count * size, -1).take(back, axis=0).T)
+        for each in (codes, steps, zeros)
+    )
+    return codes, Grid(steps, zeros)
+
+
+def _round(
+    arrays: Arrays, values: Tensor, scales: Floats, hessian: Hessian, precision: Precision
+) -> tuple[Tensor, Grid]:
+    """The codes and their grid, for `values` that have been scaled.
 
     With E the errors and H = L·Lᵀ, the loss is |LᵀE|². Row j of LᵀE holds only errors from j on, so going
     from last to first, each weight can be rounded to whatever leaves its row least. The groups' levels are
     fixed beforehand, so the order need not be stored.
     """
-    xp, order, group = arrays.xp, hessian.order, precision.group or weight.inputs
-    values = values * arrays.floats(scales)[:, None]
+    xp, order, group = arrays.xp, hessian.order, precision.group or len(values)
     grid = search_grid(
-        arrays, values.reshape(-1, group, weight.outputs), hessian.costs / scales**2, precision
+        arrays, values.reshape(-1, group, values.shape[1]), hessian.costs / scales**2, precision
     )
     values = values.take(xp.asarray(order), axis=0)
     groups, ordered_scales = xp.asarray((order // group).astype(np.int32)), arrays.floats(scales[order])
     codes, errors = xp.empty(values.shape, np.uint8), xp.empty(values.shape, np.float32)
-    for start in reversed(range(0, weight.inputs, RUN)):
+    for start in reversed(range(0, len(values), RUN)):
         run = slice(start, start + RUN)
         column = hessian.lower[start:, run] / ordered_scales[start:, None]
         feedback = xp.ascontiguousarray(column / column.diagonal())
@@ -82,7 +134,7 @@ def round_gptq(
             codes=codes[run],
             errors=errors[run],
         )
-    return _packed(arrays, weight, codes.take(xp.asarray(hessian.inverse_order), axis=0), grid, precision)
+    return codes.take(xp.asarray(hessian.inverse_order), axis=0), grid
 
 
 def _packed(arrays: Arrays, weight: DenseWeight, codes: Tensor, grid: Grid, precision: Precision) -> Weight:

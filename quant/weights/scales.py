@@ -29,7 +29,7 @@ from .grid import MAX_STEP, MIN_STEP
 
 Sources = NDArray[np.intp]  # for each input, the channel that makes it. Those with one source share a scale.
 
-POWER = 8  # of the norm that stands in for a group's largest weight
+POWER = 8  # of the norm that stands in for a group's largest weight: a power of two
 ROUNDS = 8
 MIN_SCALE, MAX_SCALE = 1 / 8, 32  # they keep activations and gains well within float16
 MIN_CENTRED_GAIN = 2.0**-7  # the step of bfloat16 just below -1
@@ -90,7 +90,9 @@ def _powers(arrays: Arrays, matrix: Tensor, group: int) -> Tensor:
     """|weight|^POWER, relative to the matrix's usual size, within bounds that keep it a normal float."""
     sizes = arrays.xp.abs(matrix)
     usual = float(sizes.mean()) or 1.0
-    powers = (sizes / usual).clip(1e-2, 1e2) ** POWER
+    powers = (sizes / usual).clip(1e-2, 1e2)
+    for _ in range(POWER.bit_length() - 1):  # many times faster than `**`
+        powers *= powers
     return powers.reshape(-1, group, matrix.shape[1])
 
 

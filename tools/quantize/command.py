@@ -34,7 +34,7 @@ _SHARED = (
         "--calib-dataset",
         metavar="NAME_OR_FILE",
         help=f"A .txt, .json, .jsonl or .parquet file; what `calibrate` saved; or {', '.join(NAMED)}. "
-        "By default, the model writes its own text.",
+        "By default, built-in prose, code and chat.",
     ),
     click.option(
         "--calib-samples",

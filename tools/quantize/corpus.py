@@ -48,8 +48,8 @@ def find_text(name: str) -> Path:
     except Exception as error:  # the client passes on the errors of whichever transport it uses
         reason = f"{type(error).__name__}: {error}".splitlines()[0]
     raise NybbleError(
-        f"cannot download {name} from {repository} ({reason}): give a file, or leave out --calib-dataset, "
-        "and the model will write its own text"
+        f"cannot download {name} from {repository} ({reason}): give a file, or leave out --calib-dataset "
+        "to use the built-in text"
     )
 
 

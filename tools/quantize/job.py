@@ -36,18 +36,15 @@ from ...quant.weights.streams import stream_width
 from ...quant.weights.work_dir import WorkDir, claim, write
 from ...server.engine.ipc.messages import DeviceName
 from ...server.text.tokenizer.tokenizer import Tokenizer
-from . import self_written
 from .budget import MixedBudget, PrecisionChooser
+from .built_in import built_in_text
 from .machine import open_stepper, require_memory
 from .windows import Sizes, first_windows, from_saved, from_text, trimmed, vocabulary_digest
 
 log = logging.getLogger(__name__)
 
 HELD_OUT, LENGTH = 4, 512
-AS_GENERATOR = (
-    "This is an embedding model. The report compares predicted tokens, and not embeddings, "
-    "and text that it writes itself may be poor: prefer --calib-dataset"
-)
+AS_GENERATOR = "This is an embedding model. The report compares predicted tokens, and not embeddings"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -69,7 +66,7 @@ def calibrate(model: str, work_dir: Path, options: Options, backend: Backend | N
         job = {"method": "calibrate"}
         run.prepare(work, job, streams=1, output_bytes=survey.statistics_bytes(run.config))
         if not work.is_ready:
-            text = run.text(work)
+            text = run.text
             with open_stepper(run.backend, run.config, run.weights, text.windows, run.batch) as stepper:
                 statistics = measure_layers(stepper, run.weights, text.windows)
             measured = replace(text, weights=run.digest, statistics=statistics)
@@ -89,7 +86,7 @@ def quantize(
     budget: MixedBudget | None = None,
     backend: Backend | None = None,
 ) -> QuantizationReport:
-    """With no data named, it uses what `calibrate` left in the folder, or else has the model write some."""
+    """With no data named, it uses what `calibrate` left in the folder, or else the built-in text."""
     started = time.monotonic(), time.process_time()
     (budget := budget or MixedBudget()).check(method, group_size)
     if method == "smooth" and group_size is not None:
@@ -141,8 +138,8 @@ def _quantize(
     chooser: PrecisionChooser | None,
     started: tuple[float, float],
 ) -> QuantizationReport:
-    costs = chooser.saved_costs(run.digest) if chooser else None  # refused before any text is written
-    config, weights, text = run.config, run.weights, run.text(work)
+    costs = chooser.saved_costs(run.digest) if chooser else None
+    config, weights, text = run.config, run.weights, run.text
     held_out = text.held_out if run.eval_windows is None else run.eval_windows
     if chooser and not costs:
         costs = _measure_costs(run, work, chooser, text)
@@ -218,7 +215,7 @@ class _Run:
 
     def prepare(self, work: WorkDir, job: Mapping[str, object], streams: int, output_bytes: int) -> None:
         """The last checks, and then the first change to the folder."""
-        sizes, given = self._sizes, self._given
+        sizes = self._sizes
         residuals = 4 * streams * sizes.samples * sizes.length * stream_width(self.config)
         is_mixed, rows = job["method"] == "mixed", self.batch * sizes.length
         working = survey.working_bytes(self.config, rows, hessians=streams > 1, heads=1 + is_mixed)
@@ -227,30 +224,23 @@ class _Run:
         survey.scan(self.config, self.weights)
         tensors = survey.tensors_digest(self.folder)
         self.digest = hashlib.sha256(self._settings + tensors.encode()).hexdigest()
-        if given and given.statistics and given.weights != self.digest:
+        self.text = given = self._given or built_in_text(self._tokenizer, sizes)
+        if given.statistics and given.weights != self.digest:
             log.info("The saved statistics are not known to be this model's, so only the saved text is used")
-            self._given = replace(given, statistics=[])
+            self.text = replace(given, statistics=[])
         described = {
             "nybble": __version__,
             "the vocabulary": _described(vocabulary_digest(self._tokenizer).encode()),
             "the model": _described(tensors.encode()),
             "config.json": _described(self._settings),
-            "the text": f"{given.source} ({given.digest()[:16]})" if given else self_written.SOURCE,
             "--eval-text": None if self.eval_windows is None else _described(self.eval_windows.tobytes()),
-            "the use of saved statistics": bool(self._given and self._given.statistics),
+            "the use of saved statistics": bool(self.text.statistics),
             "--calib-samples": sizes.samples,
             "--calib-seqlen": sizes.length,
             "the count of held-out windows": sizes.held_out,
+            "the text": f"{given.source} ({given.digest()[:16]})",
         }
         work.begin({**job, **described})
-
-    def text(self, work: WorkDir) -> Calibration:
-        if self._given:
-            return self._given
-        if not (saved := work.partial / calibration.FILE).exists():
-            text = self_written.write_text(self.folder, self._tokenizer, self._sizes, self.backend)
-            write(saved, text.encode())
-        return from_saved(saved, self._tokenizer, self.config)
 
     def _find_text(self, options: Options, calibrated: bool) -> tuple[Sizes, Calibration | None]:
         name, context, saved = options.calib_dataset, self.config.context, None

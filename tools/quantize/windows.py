@@ -52,7 +52,7 @@ def from_text(name: str, tokenizer: Tokenizer, sizes: Sizes) -> Calibration:
         raise NybbleError(
             f"{name} has {len(ids)} tokens, and {count * body} are needed, for {sizes.samples} windows of "
             f"{sizes.length} and {sizes.held_out} more for the report: give {advice}, "
-            "or leave out --calib-dataset, and the model will write its own"
+            "or leave out --calib-dataset to use the built-in text"
         )
     if whole:
         windows = _cut(ids, tokenizer, count, body, len(ids) // max(count, 1))

@@ -54,7 +54,7 @@ def test_the_report_is_printed_and_saved_and_agrees_with_the_oracle(text, tmp_pa
             np.exp(-np.take_along_axis(logprobs, windows[:, 1:, None], 2).mean()), rel=1e-3
         )
     assert f"kl               {found['kl']:.3g} nats" in result.stdout
-    assert "2 x 150 tokens of the model's own text" in result.stdout
+    assert "2 x 150 tokens of the built-in text" in result.stdout
     assert 0.95 < saved["bytes"] / sum(path.stat().st_size for path in tmp_path.glob("*.safetensors")) < 1
     assert (saved["version"], saved["method"], saved["group_size"]) == (1, "awq", 64)
 

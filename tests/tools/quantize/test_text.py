@@ -15,14 +15,9 @@ import pytest
 from huggingface_hub import constants
 
 from nybble import NybbleError
-from nybble.gpu.cpu.backend import CpuBackend
-from nybble.models.config import read_config
 from nybble.server.text.tokenizer.tokenizer import Tokenizer
-from nybble.tools.dev.synthetic.decoder import write_checkpoint
-from nybble.tools.quantize import corpus, self_written
+from nybble.tools.quantize import corpus
 from nybble.tools.quantize.windows import Sizes, from_text, trimmed
-from support import oracle
-from support.devices import AsGpu
 
 LINES = ["Café one.", "  二 two\u2028half", "three"]
 CLEAN = "".join(f"{line}\n" for line in LINES)
@@ -139,22 +134,6 @@ def test_just_enough_text_is_shared_out_with_no_overlap(tokenizer, tmp_path):
     ]
 
 
-def test_the_model_writes_samples_of_its_own_distribution(model, tokenizer):
-    found = self_written.write_text(Path(model), tokenizer, Sizes(5, 1, 120), CpuBackend())
-    assert len({ids.tobytes() for ids in (*found.windows, *found.held_out)}) == 6
-    logprobs = np.array([oracle.logprobs(model, ids)[59:-1] for ids in found.windows])
-    surprise = -np.take_along_axis(logprobs, found.windows[:, 60:, None], 2).mean()
-    assert surprise == pytest.approx(-(np.exp(logprobs) * logprobs).sum(-1).mean(), rel=0.1)
-
-
-def test_a_card_gets_its_memory_back_after_writing(tmp_path):
-    folder = write_checkpoint(tmp_path, num_hidden_layers=1)
-    tokenizer, backend = Tokenizer(folder, vocab_size=read_config(folder).vocab_size, stop_ids=()), AsGpu()
-    free = backend.driver.free_bytes()
-    self_written.write_text(folder, tokenizer, Sizes(1, 0, 8), backend)
-    assert backend.driver.min_free_bytes < backend.driver.free_bytes() == free
-
-
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         body = self.server.files.get(self.path.replace("c0" * 20, "main"))
@@ -200,7 +179,7 @@ def test_the_named_sets_come_from_the_hub(tmp_path, monkeypatch):
             assert "".join(corpus.read_corpus(corpus.find_text(name), None)) == CLEAN
         server.files.clear()
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "empty"))
-        with pytest.raises(NybbleError, match=r"cannot download c4 from allenai/c4 .* write its own text"):
+        with pytest.raises(NybbleError, match=r"cannot download c4 from allenai/c4 .* use the built-in text"):
             corpus.find_text("c4")
     finally:
         server.shutdown()

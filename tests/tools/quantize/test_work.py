@@ -20,7 +20,7 @@ from nybble.quant.weights import layerwise, work_dir
 from nybble.quant.weights.stepper import Stepper
 from nybble.tools.cli import nybble
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
-from nybble.tools.quantize import machine, self_written
+from nybble.tools.quantize import machine
 from nybble.tools.quantize.job import Options, calibrate, quantize
 
 
@@ -53,7 +53,6 @@ def fail(*arguments, **named):
 )
 def test_bad_input_is_refused_before_any_work(config, flags, message, text, tmp_path, monkeypatch):
     monkeypatch.setattr(Stepper, "run", fail)
-    monkeypatch.setattr(self_written, "start_runner", fail)
     model, out = write_checkpoint(tmp_path / "model", **config), tmp_path / "new" / "out"
     flags = flags.replace("TEXT", str(text)).split()
     result = CliRunner().invoke(nybble, ["quantize", str(model), "--work-dir", str(out), *flags])
@@ -109,17 +108,6 @@ def test_a_folder_in_use_is_left_alone(model, options, tmp_path):
         quantize(model, tmp_path, options)
 
 
-def test_a_model_too_large_to_write_text_is_told_to_bring_some(model, options, tmp_path, monkeypatch):
-    def refuse(*arguments):
-        raise NybbleError("it does not fit")
-
-    monkeypatch.setattr(self_written, "start_runner", refuse)
-    with pytest.raises(NybbleError, match=r"give --calib-dataset .* it does not fit"):
-        quantize(model, tmp_path, Options(device="cpu"))
-    assert not names(tmp_path)
-    quantize(model, tmp_path, options, method="rtn")
-
-
 def test_kernels_that_disagree_with_the_cpu_do_not_quantize(model, options, tmp_path, monkeypatch):
     monkeypatch.setattr(PagedAttention, "attend", lambda *_, **__: None)
     with pytest.raises(NybbleError, match="first layer is off"):
@@ -142,7 +130,6 @@ def test_an_interrupted_run_resumes_to_the_same_bytes(method, model, tmp_path, m
     with pytest.raises(NybbleError, match=r"No space left.*will resume"):
         quantize(model, out, options, method=method)
     assert names(out) == [".partial"]
-    monkeypatch.setattr(self_written, "start_runner", fail)
     with pytest.raises(NybbleError, match="unfinished run in which --calib-samples was 2"):
         quantize(model, out, replace(options, calib_samples=3), method=method)
     with pytest.raises(NybbleError, match="unfinished run in which the model was"):

@@ -26,7 +26,7 @@ def checks(target: Target) -> Iterator[Check]:
 
 
 def _against_cpu(target: Target, method: Method, dtype: str) -> str:
-    """The GPU also generates the calibration text. If cuBLAS is missing, its warning fails the check."""
+    """If cuBLAS is missing, its warning fails the check."""
     folder = target.new_folder()
     model = str(write_checkpoint(folder / "model", dtype=dtype, num_hidden_layers=2 if target.on_gpu else 1))
     samples, length = (16, 128) if target.on_gpu else (4, 32)

@@ -1,0 +1,67 @@
+"""Which errors in a head's queries and keys change its attention.
+
+Keys vary in few directions, and an error in a query matters only along those. The same holds the other way
+round. So the outputs of `q` and `k` have a Hessian too, one for each head, as in BoA (Kim et al., 2024). It
+is estimated here as the covariance of their gradients, for a random gradient at the head's output.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ...gpu.cpu.attention import rotate
+from ...models.blocks.attention import AttentionConfig
+from ...models.blocks.block import BlockWeights
+from ...models.rope import rope_rows
+from .arrays import Floats
+from .stepper import Stepper
+
+TOKENS, LENGTH = 2048, 256  # that are sampled in all, and from the start of a window
+
+
+def score_hessians(stepper: Stepper, weights: BlockWeights, residuals: Floats) -> dict[str, Floats]:
+    """[heads][head_size][head_size] for `q` and `k`, or nothing if the block lacks any of q, k and v.
+
+    They only steer the rounding, so sliding windows, learnt sinks and gates are left out.
+    """
+    block, arrays = weights.config, stepper.arrays
+    if not isinstance(block, AttentionConfig) or "v" not in block.matrices:
+        return {}
+    length, size = min(residuals.shape[1], LENGTH), block.head_size
+    sampled = residuals[:: -(-len(residuals) * length // TOKENS), :length]
+    x, rng = stepper.normed(sampled, weights.input_gain), np.random.default_rng(0)
+    q, k, v = (
+        arrays.host(arrays.linear(x, weights.matrices[role])).reshape(len(sampled), length, -1, size)
+        for role in "qkv"
+    )
+    slopes = {"q": np.ones_like(q[..., :1]), "k": np.ones_like(k[..., :1])}
+    if block.qk_norm:
+        for role, heads in (("q", q), ("k", k)):
+            inverse_rms = ((heads * heads).mean(axis=-1, keepdims=True) + block.norm_eps) ** -0.5
+            slopes[role] = inverse_rms * weights.gains[f"{role}_norm"]
+    turn = rope_rows(block.rope, size, np.arange(length)[:, None])
+    back, scale = turn * np.float32([1, -1]), block.score_scale or size**-0.5
+    sums = {role: np.zeros((each.shape[2], size, size), np.float32) for role, each in slopes.items()}
+    for n in range(len(sampled)):
+        queries, keys = rotate(q[n] * slopes["q"][n], turn), rotate(k[n] * slopes["k"][n], turn)
+        for role, gradient in zip("qk", _gradients(queries * scale, keys, v[n], rng), strict=True):
+            by_head = (rotate(gradient, back) * slopes[role][n]).transpose(1, 0, 2)
+            sums[role] += by_head.mT @ by_head
+    return sums
+
+
+def _gradients(q: Floats, k: Floats, v: Floats, rng: np.random.Generator) -> tuple[Floats, Floats]:
+    """Of causal attention, at its queries and keys. All are [tokens][heads][head_size]."""
+    at_q, at_k, noise = np.empty_like(q), np.zeros_like(k), rng.standard_normal(q.shape, np.float32)
+    causal = np.tri(len(q), dtype=np.float32)
+    mask = (causal - 1) * 1e30
+    for head in range(q.shape[1]):
+        kv_head = head * k.shape[1] // q.shape[1]
+        scores = q[:, head] @ k[:, kv_head].T + mask
+        shares = np.exp((scores - scores.max(axis=1, keepdims=True)).clip(-20)) * causal  # no subnormals
+        shares /= shares.sum(axis=1, keepdims=True)
+        at_shares = noise[:, head] @ v[:, kv_head].T
+        at_scores = shares * (at_shares - np.vecdot(shares, at_shares)[:, None])
+        at_q[:, head] = at_scores @ k[:, kv_head]
+        at_k[:, kv_head] += at_scores.T @ q[:, head]
+    return at_q, at_k
