@@ -11,7 +11,9 @@
 
 struct AddLora {
   static constexpr int MAX_PARTS = 4, SEGMENT_ROWS = 32, COLUMN_STEP = 64;
-  static constexpr int TASK_RANKS = 4, TASK_COLUMNS = 256, TILE_ROWS = REGISTERS == 32 ? 4 : 2;
+  static constexpr int TASK_RANKS = 4, TASK_COLUMNS = 256, TILE_ROWS = 4;
+  // The vectors of weights that a tile takes at once, each widened once for all of its rows.
+  static constexpr int tile_vectors(int rows) { return rows * 4 <= REGISTERS / 2 ? 4 : 2; }
 
   struct Factor {
     int32_t rank;
@@ -86,28 +88,13 @@ struct AddLora {
   void shrink(const Segment& segment, int64_t part, int64_t first, float* low, int row = 0) const {
     const Factor own = factor(segment, part);
     if (first >= own.rank) return;
-    const int64_t stride = padded(inputs);
-    const T* matrix = (const T*)a + ((segment.slot * parts + part) * rank + first) * stride;
+    const T* matrix = (const T*)a + ((segment.slot * parts + part) * rank + first) * padded(inputs);
     for (; row + ROWS <= segment.rows; row += ROWS) {
       Input rows[ROWS];
       for (int r = 0; r < ROWS; r++) rows[r] = norm.of(x + order[segment.first + row + r] * inputs, inputs);
-      Floats totals[ROWS][TASK_RANKS] = {};
-      auto add = [&](int64_t at, int64_t count) __attribute__((always_inline)) {
-        Floats weights[TASK_RANKS];
-        UNROLL for (int each = 0; each < TASK_RANKS; each++) weights[each] = floats(matrix + each * stride + at);
-        UNROLL for (int r = 0; r < ROWS; r++) {
-          Floats values = some(rows[r].values + at, count);
-          if (norm.gain) values = values * rows[r].inverse_rms * some(norm.gain + at, count);
-          UNROLL for (int each = 0; each < TASK_RANKS; each++) totals[r][each] = fma(values, weights[each], totals[r][each]);
-        }
-      };
-      int64_t at = 0;
-      for (; at + LANES <= inputs; at += LANES) {
-        const uintptr_t next = uintptr_t(matrix + TASK_RANKS * (stride + at));  // the next task's rows, end to end
-        UNROLL for (size_t line = 0; line < TASK_RANKS * LANES * sizeof(T); line += 64) prefetch(next + line);
-        add(at, LANES);
-      }
-      if (at < inputs) add(at, inputs - at);
+      Floats totals[ROWS][TASK_RANKS];
+      for (int each = 0; each < TASK_RANKS; each += tile_vectors(ROWS))
+        norm.gain ? dots<T, ROWS, true>(rows, matrix, each, totals) : dots<T, ROWS, false>(rows, matrix, each, totals);
       UNROLL for (int r = 0; r < ROWS; r++) {
         Floats folded = fold<TASK_RANKS>(totals[r]);
         UNROLL for (int lanes = LANES; lanes > TASK_RANKS; lanes /= 2) folded = pairwise(folded, folded, plus);
@@ -116,6 +103,31 @@ struct AddLora {
       }
     }
     if constexpr (ROWS > 1) shrink<T, ROWS / 2>(segment, part, first, low, row);
+  }
+
+  // Of each row with some rows of `matrix`, from `first` on. The lanes are still to be added up.
+  template <class T, int ROWS, bool NORMED>
+  void dots(const Input* rows, const T* matrix, int first, Floats (*totals)[TASK_RANKS]) const {
+    constexpr int VECTORS = tile_vectors(ROWS);
+    const int64_t stride = padded(inputs);
+    matrix += first * stride;
+    Floats own[ROWS][VECTORS] = {};
+    auto add = [&](int64_t at, int64_t count) __attribute__((always_inline)) {
+      Floats weights[VECTORS];
+      UNROLL for (int v = 0; v < VECTORS; v++) weights[v] = floats(matrix + v * stride + at);
+      UNROLL for (int r = 0; r < ROWS; r++) {
+        Floats values = some(rows[r].values + at, count);
+        if (NORMED) values = values * rows[r].inverse_rms * some(norm.gain + at, count);
+        UNROLL for (int v = 0; v < VECTORS; v++) own[r][v] = fma(values, weights[v], own[r][v]);
+      }
+    };
+    int64_t at = 0;
+    for (; at + LANES <= inputs; at += LANES) {
+      prefetch<T, VECTORS>(matrix, TASK_RANKS * stride + VECTORS * at);  // the next task's rows, end to end
+      add(at, LANES);
+    }
+    if (at < inputs) add(at, inputs - at);
+    UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int v = 0; v < VECTORS; v++) totals[r][first + v] = own[r][v];
   }
 
   template <class T>
@@ -152,14 +164,13 @@ struct AddLora {
   template <class T, int ROWS = TILE_ROWS>
   void multiply(const T* matrix, int64_t stride, int64_t count, int ranks, const float* low, int rows,
                 float (*updates)[TASK_COLUMNS], int row = 0) const {
-    constexpr int VECTORS = 4;
+    constexpr int VECTORS = tile_vectors(ROWS);
     for (; row + ROWS <= rows; row += ROWS)
       for (int64_t at = 0; at < count; at += VECTORS * LANES) {
         Floats totals[ROWS][VECTORS] = {};
         for (int k = 0; k < ranks; k++) {
           const T* weights = matrix + k * stride + at;
-          UNROLL for (size_t line = 0; line < VECTORS * LANES * sizeof(T); line += 64)
-            prefetch(uintptr_t(weights) + TASK_COLUMNS * sizeof(T) + line);  // the next task's
+          prefetch<T, VECTORS>(weights, TASK_COLUMNS);  // the next task's
           UNROLL for (int v = 0; v < VECTORS; v++) UNROLL for (int r = 0; r < ROWS; r++) {
             totals[r][v] = fma(splat(low[(row + r) * rank + k]), floats(weights + v * LANES), totals[r][v]);
           }
@@ -171,5 +182,10 @@ struct AddLora {
     if constexpr (ROWS > 1) multiply<T, ROWS / 2>(matrix, stride, count, ranks, low, rows, updates, row);
   }
 
-  static INLINE void prefetch(uintptr_t address) { __builtin_prefetch((const void*)address, 0, 2); }
+  // It may lie past the array's end.
+  template <class T, int VECTORS>
+  static INLINE void prefetch(const T* from, int64_t ahead) {
+    UNROLL for (size_t line = 0; line < VECTORS * LANES * sizeof(T); line += 64)
+      __builtin_prefetch((const void*)(uintptr_t(from) + ahead * sizeof(T) + line), 0, 2);
+  }
 };
