@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import base64
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,10 +17,13 @@ import numpy as np
 
 from ... import NybbleError
 from ...gpu.formats.base import Floats
+from ..blocks.block import BlockConfig
 from .plain_file import open_plain
 
 KEY = "folded_scales.{}"  # of a layer
 LARGEST = float(np.finfo(np.float16).max)
+SOURCES = ("v", "up", "shared_up", "dense_up")  # their outputs take the scales of the next matrix's inputs
+UNSTATED = np.empty(0, np.float32)  # for outputs, ones; for inputs, those of the role before
 
 
 class ChannelScales(NamedTuple):
@@ -30,6 +33,15 @@ class ChannelScales(NamedTuple):
     inputs: Floats
 
 
+def stated_scales(block: BlockConfig) -> dict[str, tuple[int, int]]:
+    """By role, how many are stored for its outputs and its inputs. A projection's parts share the latter."""
+    return {
+        role: (len(matrix.cut.outputs) * (role in SOURCES), 0 if index else len(matrix.cut.inputs))
+        for parts in block.projections.values()
+        for index, (role, matrix) in enumerate(parts.items())
+    }
+
+
 def scales_metadata(layer: int, by_role: Mapping[str, ChannelScales]) -> dict[str, str]:
     def encoded(scales: Floats) -> str:
         return base64.b64encode(scales.clip(-LARGEST, LARGEST).astype("<f2").tobytes()).decode()
@@ -37,25 +49,26 @@ def scales_metadata(layer: int, by_role: Mapping[str, ChannelScales]) -> dict[st
     return {KEY.format(layer): json.dumps({role: [*map(encoded, own)] for role, own in by_role.items()})}
 
 
-def read_scales(
-    path: Path, layer: int, shapes: Mapping[str, tuple[int, int]]
-) -> dict[str, ChannelScales] | None:
-    """By role, from a file whose header has been checked. None if it does not say."""
+def read_scales(path: Path, layer: int, blocks: Sequence[BlockConfig]) -> dict[str, ChannelScales] | None:
+    """By role and in full, from a file whose header has been checked. None if it does not say."""
     if path.suffix != ".safetensors":
         return None
     with open_plain(path) as file:
         header = file.read(int.from_bytes(file.read(8), "little"))
+    found, inputs = {}, UNSTATED
     try:
         metadata = msgspec.json.decode(header).get("__metadata__")
         if not isinstance(metadata, dict) or (text := metadata.get(KEY.format(layer))) is None:
             return None
-        found = {
-            role: ChannelScales(*(np.frombuffer(each, "<f2").astype(np.float32) for each in own))
-            for role, own in msgspec.json.decode(text, type=dict[str, tuple[bytes, bytes]]).items()
-        }
-        for role, own in found.items():
-            if tuple(map(len, own)) != shapes.get(role) or not np.isfinite(np.concatenate(own)).all():
-                raise ValueError(f"those of {role[:40]!a} do not fit it")
+        stored = msgspec.json.decode(text, type=dict[str, tuple[bytes, bytes]])
+        for block in blocks if stored else ():
+            for role, counts in stated_scales(block).items():
+                own = [np.frombuffer(each, "<f2").astype(np.float32) for each in stored.get(role, ())]
+                if tuple(map(len, own)) != counts or not np.isfinite(np.concatenate(own)).all():
+                    raise ValueError(f"those of {role!a} do not fit it")
+                ones = np.ones(len(block.matrices[role].cut.outputs), np.float32)
+                inputs = own[1] if counts[1] else inputs
+                found[role] = ChannelScales(own[0] if counts[0] else ones, inputs)
     except (ValueError, TypeError, msgspec.DecodeError) as error:
         raise NybbleError(f"{path} has damaged channel scales: {error}. Quantize the model again") from None
     return found

@@ -122,8 +122,7 @@ class _Checkpoint(ModelWeights):
 
     def folded_scales(self, layer: int) -> dict[str, ChannelScales] | None:
         norm, blocks = next(iter(gain_locations(self.config, layer).values())), self.config.layers[layer]
-        shapes = {role: each.cut.shape for block in blocks for role, each in block.matrices.items()}
-        return read_scales(self._vectors[f"{norm.module}.weight"].path, layer, shapes)
+        return read_scales(self._vectors[f"{norm.module}.weight"].path, layer, blocks)
 
     def channel_order(self, location: MatrixLocation) -> NDArray[np.intp] | None:
         """The MLP's channels may go in any order, so they go in down's."""
