@@ -25,6 +25,7 @@ BASE = -1  # in place of an adapter slot
 FACTOR = np.dtype([("rank", np.int32), ("scale", np.float32)])
 # Rows `order[first : first + rows]` use `slot`. Each has the `total` of live segments.
 SEGMENT = np.dtype([(name, np.int32) for name in ("slot", "first", "rows", "total")])
+_SEGMENT_FIELDS = SEGMENT.itemsize // 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,12 +65,12 @@ class SegmentWriter:
     """Lays out a step's segments in a host buffer, for one copy to the device."""
 
     def __init__(self, rows: int, slots: int) -> None:
-        self._slots, self._order_at = slots, len(SEGMENT) * max_segments(rows, slots)
+        self._slots, self._order_at = slots, _SEGMENT_FIELDS * max_segments(rows, slots)
         self.buffer = np.zeros(self._order_at + rows, np.int32)
 
     def views(self, buffer: Any, rows: int) -> Segments:
         """Within this buffer or its copy on a device, for any step of up to `rows`."""
-        table = buffer[: len(SEGMENT) * max_segments(rows, self._slots)].view(SEGMENT)
+        table = buffer[: _SEGMENT_FIELDS * max_segments(rows, self._slots)].view(SEGMENT)
         return Segments(table, buffer[self._order_at : self._order_at + rows])
 
     def write(self, runs: Iterable[tuple[int, int]]) -> NDArray[np.int32]:
