@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ....gpu.formats.dense import DTYPES
-from ....models.checkpoint.folded import ChannelScales, scales_metadata
+from ....models.checkpoint.folded import ChannelScales, scales_metadata, stated_scales
 from ....models.checkpoint.locations import (
     final_gain_location,
     gain_locations,
@@ -61,9 +61,7 @@ def _scales_bytes(config: ModelConfig) -> int:
     """Of the folded channel scales, which each layer's header has."""
 
     def of_layer(index: int) -> int:
-        shapes = {
-            role: each.cut.shape for block in config.layers[index] for role, each in block.matrices.items()
-        }
+        shapes = {role: own for block in config.layers[index] for role, own in stated_scales(block).items()}
         scales = {role: ChannelScales(*(np.ones(n, np.float32) for n in own)) for role, own in shapes.items()}
         return len(json.dumps(scales_metadata(index, scales)))
 
