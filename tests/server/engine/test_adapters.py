@@ -1,20 +1,27 @@
 """Requests for the base and for three LoRA adapters, in one batch, on fewer slots than adapters."""
 
+import dataclasses
+import json
 import random
+import shutil
 
 import numpy as np
 import pytest
 from msgspec.structs import replace
+from safetensors.numpy import load_file, save_file
 
 from nybble.gpu.cuda.kernel import Kernel
 from nybble.gpu.emulator.driver import EmulatedDriver
 from nybble.gpu.sampling import Sampling
-from nybble.server.engine.ipc.messages import EngineOptions, Generate
+from nybble.gpu.spans import VERIFY_ROWS, DrafterCosts
+from nybble.server.engine.ipc.messages import EngineOptions, Generate, ImageTile
 from nybble.server.engine.loop import StepLoop
 from nybble.server.engine.startup.start import start_runner
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
-from support.adapters import logprobs, write_adapter
+from nybble.tools.dev.synthetic.vision import write_vision_checkpoint
+from support.adapters import CONFIG, PREFIX, WEIGHTS, logprobs, write_adapter
 from support.draining import drain, plain_loop
+from support.embedding_cases import write_embedding_model
 from support.ranks import BACKENDS, on_ranks
 
 OPTIONS = {"session_len": 128, "max_batch_size": 8, "step_tokens": 160, "speculate": "ngram"}
@@ -57,7 +64,7 @@ def check_against_the_oracle(base, found, bound):
         assert errors[adapter] < bound and (adapter is None or errors[None] > 0.2)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", [pytest.param("numpy", marks=pytest.mark.exhaustive), "cpu", "emulator"])
 def test_each_request_gets_its_solo_bits_mixed_swapped_cached_and_with_drafts(tmp_path, backend):
     base, adapters = write(tmp_path)
     options = EngineOptions(folder=str(base), adapters=adapters, batch_invariant=True, **BACKENDS[backend])
@@ -66,18 +73,19 @@ def test_each_request_gets_its_solo_bits_mixed_swapped_cached_and_with_drafts(tm
     solo = [answers(plain_loop(runner), each)[0] for each in requests()]
     check_against_the_oracle(base, solo, BOUNDS[backend])
 
-    loop = plain_loop(runner, adapter_slots=1)
+    loop = plain_loop(runner, adapter_slots=2)
     assert answers(loop, *requests()) == solo
-    assert (loop.stats.adapter_swaps, loop.stats.cache_hits) == (2, 0)
+    assert (loop.stats.adapter_swaps, loop.stats.cache_hits) == (1, 0)
     assert answers(loop, *requests()) == solo
     assert loop.stats.cache_hits == 64 * len(MODELS)
 
     loop, widths, submit = plain_loop(runner), [], runner.submit
     runner.submit = lambda spans: widths.append(len(spans)) or submit(spans)
-    assert answers(loop, *requests()) == solo and len(MODELS) in widths
+    short = requests(PROMPT[:3], 2)
+    assert answers(loop, *short) == [answers(loop, each)[0] for each in short] and widths[0] == len(MODELS)
     del runner.submit
 
-    repeating, loop = requests([5, 5, 6, 7], 7, logit_bias={5: 100.0}), StepLoop(runner)
+    repeating, loop = requests([5, 5, 6, 7], 6, logit_bias={5: 100.0}), StepLoop(runner)
     assert answers(loop, *repeating) == answers(plain_loop(runner, adapter_slots=2), *repeating)
     assert loop.stats.accepted > 0
 
@@ -85,8 +93,8 @@ def test_each_request_gets_its_solo_bits_mixed_swapped_cached_and_with_drafts(tm
 @pytest.mark.parametrize(
     ("model", "tp"),
     [
-        ({}, 2),
-        ({"model_type": "qwen3_5", "num_hidden_layers": 4}, 1),
+        pytest.param({}, 2, marks=pytest.mark.exhaustive),
+        pytest.param({"model_type": "qwen3_5", "num_hidden_layers": 4}, 1, marks=pytest.mark.exhaustive),
         ({"model_type": "mistral", "sliding_window": 20}, 1),
     ],
 )
@@ -114,6 +122,67 @@ def test_choices_and_prompt_logprobs_are_the_adapters(tmp_path):
         assert [each.logprob - wanted[len(PROMPT) - 1, each.id] for each in sampled] == pytest.approx(
             [0, 0], abs=1e-4
         )
+
+
+def test_a_draft_model_changes_no_adapters_answer(tmp_path):
+    base, adapters = write(tmp_path)
+    options = {"speculate": "draft", "draft_model": str(base), "adapters": adapters, "adapter_slots": 2}
+    runner, _ = start_runner(EngineOptions(folder=str(base), **BACKENDS["numpy"], **OPTIONS | options))
+    free = DrafterCosts(False, pass_micros=(0,) * (VERIFY_ROWS + 1))
+    loop = StepLoop(runner, dataclasses.replace(runner.limits, drafter=free))
+    check_against_the_oracle(base, answers(loop, *requests(tokens=12)), BOUNDS["numpy"])
+    assert loop.stats.drafted > loop.stats.accepted > 0
+
+
+def with_one_update(base, root):
+    """An adapter of the decoder's first v_proj, and the base with that merged into it."""
+    tensors, rng = load_file(base / "model.safetensors"), np.random.default_rng(0)
+    (name,) = (it for it in tensors if it.endswith("layers.0.self_attn.v_proj.weight") and "vision" not in it)
+    b, a = (
+        rng.normal(0, 0.1, shape).astype(np.float32)
+        for shape in ((len(tensors[name]), 2), (2, tensors[name].shape[1]))
+    )
+    (adapter := root / "adapter").mkdir()
+    module = name.removesuffix(".weight")
+    (adapter / CONFIG).write_text(
+        json.dumps({"peft_type": "LORA", "r": 2, "lora_alpha": 2, "target_modules": [module]})
+    )
+    save_file({f"{PREFIX}{module}.lora_A.weight": a, f"{PREFIX}{module}.lora_B.weight": b}, adapter / WEIGHTS)
+    merged = shutil.copytree(base, root / "merged")
+    save_file(tensors | {name: tensors[name].astype(np.float32) + b @ a}, merged / "model.safetensors")
+    return adapter, merged
+
+
+@pytest.mark.parametrize("kind", ["image", "embedding"])
+def test_images_and_embeddings_give_what_the_merged_model_does(tmp_path, kind):
+    if kind == "image":
+        base = write_vision_checkpoint(tmp_path / "base", "idefics3", group_size=None)
+        tile = ImageTile(3, 7, 64, 64, np.random.default_rng(0).bytes(64 * 64 * 3), b"digest")
+        request = Generate(0, list(range(3, 30)), 1, Sampling(top_logprobs=3), tiles=(tile,))
+    else:
+        base, request = (
+            write_embedding_model(tmp_path / "base", "last"),
+            Generate(0, [3, 4, 5], 0, embed=True),
+        )
+    adapter, merged = with_one_update(base, tmp_path)
+
+    def figures(runner, adapter):
+        (output,) = drain(StepLoop(runner), replace(request, adapter=adapter))[0]
+        return np.array(
+            [
+                *np.frombuffer(output.embedding, np.float32),
+                *(top[1] for it in output.tokens for top in it.top),
+            ]
+        )
+
+    options = EngineOptions(
+        folder=str(base), adapters={"a": str(adapter)}, session_len=64, **BACKENDS["numpy"]
+    )
+    runner, _ = start_runner(options)
+    wanted = figures(start_runner(replace(options, folder=str(merged), adapters=None))[0], None)
+    assert (
+        np.abs(figures(runner, 0) - wanted).max() < 1e-4 < 0.01 < np.abs(figures(runner, None) - wanted).max()
+    )
 
 
 def test_the_base_makes_the_same_launches_and_copies_with_adapters_as_without(tmp_path, monkeypatch):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -118,3 +119,19 @@ def test_replicas_are_given_folders_that_each_node_checks(tmp_path):
     shutil.copy(Path("a", WEIGHTS), "b")
     with pytest.raises(NybbleError, match=f"differs from the original, first in {WEIGHTS}"):
         spec.check_here()
+
+
+def test_chat_takes_the_first_adapter_unless_another_is_named(monkeypatch):
+    asked = []
+
+    @contextmanager
+    def local(options, settings, adapter):
+        yield asked.append(adapter)
+
+    monkeypatch.setattr("nybble.tools.chat._local", local)
+    for more, status in (([], 0), (["--model-name", "y"], 0), (["--model-name", "z"], 1)):
+        assert (
+            CliRunner().invoke(nybble, ["chat", "base", "--adapters", "x=a", "y=b", *more]).exit_code
+            == status
+        )
+    assert asked == ["x", "y"]

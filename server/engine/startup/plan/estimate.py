@@ -34,7 +34,7 @@ from .. import overlap_check
 
 # The most that an operation adds to a graph, if that is not one launch.
 LAUNCHES = {"attend": 3, "attend_latent": 5, "delta_net": 4, "embed": 4, "all_reduce": 3, "gather_logits": 2}
-LORA_LAUNCHES = 3  # the most that an adapter adds to a matmul
+LORA_LAUNCHES = 2  # that adapters add to a matmul
 CHECK_PAGES, CHECK_ROWS = 16, 256  # the most that the self-check and the KV statistics use
 ENCODER_CHECK_BYTES = 2 << 20
 ENCODER_LAUNCHES = 40  # for each layer: its 12 at most, and ample room for the embedding and the connector

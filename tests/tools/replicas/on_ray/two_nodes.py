@@ -17,9 +17,11 @@ import pytest
 
 from nybble import NybbleError
 from nybble.server.engine.distributed.cluster import fingerprint, joining
-from nybble.server.engine.ipc.messages import EngineOptions
+from nybble.server.engine.ipc.messages import EngineOptions, Generate
+from nybble.server.engine.loop import StepLoop
 from nybble.tools.bench.conversations import converse
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
+from support.adapters import logprobs, write_adapter
 from support.cluster import (
     KEY,
     OTHER_KEY,
@@ -32,6 +34,7 @@ from support.cluster import (
     replicas,
     require_isolation,
 )
+from support.draining import drain
 from support.ranks import on_ranks
 from support.scoring import worst_error
 from support.served import served
@@ -77,11 +80,14 @@ def flags(cluster):
     return "--executor", "ray", "--ray-address", cluster.address
 
 
-def test_ranks_on_two_nodes_match_the_oracle_and_leave_nothing(cluster, folder, caplog):
+def test_ranks_on_two_nodes_match_the_oracle_and_leave_nothing(cluster, folder, caplog, tmp_path):
     caplog.set_level("INFO", "nybble")
     options = {"executor": "ray", "ray_address": cluster.address}
+    options |= {"adapters": {"a": str(write_adapter(tmp_path, folder))}}
     with on_ranks(folder, 2, device="auto", dtype="float32", **options) as (runner, _):
         assert worst_error(runner, folder, prompt_lengths=(40, 3, 1)) < 1e-4
+        (token,) = drain(StepLoop(runner), Generate(0, [1, 2], 1, adapter=0))[0][0].tokens
+        assert abs(token.logprob - logprobs(folder, tmp_path, [1, 2, 0])[1, token.id]) < 1e-4
         assert "(127.0.0.2), 1 on" in caplog.text and "(127.0.0.3)" in caplog.text
         assert len(processes(RANK)) == 2
     eventually(lambda: not processes(RANK) and not processes("ray::WorkerActor"))

@@ -42,6 +42,7 @@ def test_slots_follow_the_adapters_the_batch_and_the_memory(folders, tmp_path):
     assert tight["fits"] and tight["adapter_slots"] == 5
 
 
+@pytest.mark.exhaustive
 def test_slots_that_were_asked_for_are_met_or_refused(folders):
     small = ["--device", "emulator", "--max-batch-size", "1", "--max-loras", "12"]
     rank = plan(folders, *small)["ranks"][0]
