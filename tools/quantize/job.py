@@ -219,7 +219,7 @@ class _Run:
         residuals = 4 * streams * sizes.samples * sizes.length * stream_width(self.config)
         is_mixed, rows = job["method"] == "mixed", self.batch * sizes.length
         working = survey.working_bytes(self.config, rows, hessians=streams > 1, heads=1 + is_mixed)
-        require_memory(self.backend, working, residuals + is_mixed * probe_bytes(self.config))
+        require_memory(self.backend, working, residuals + is_mixed * probe_bytes(self.config, sizes.samples))
         work.require_space(output_bytes + 2 * residuals)  # saved progress, and the draft that replaces it
         survey.scan(self.config, self.weights)
         tensors = survey.tensors_digest(self.folder)

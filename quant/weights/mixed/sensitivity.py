@@ -28,16 +28,17 @@ from ..streams import Windows, embed, stream_width
 from ..survey import layer_shapes
 from ..tables import ROWS, fit_table, head_hessian
 from ..work_dir import WorkDir
-from .trials import block_hessians, block_trials, error_ratios
+from .trials import block_trials, error_ratios
 from .units import EMBEDDING, HEAD, Costs, Unit, unit_roles
 
 log = logging.getLogger(__name__)
 
-PROBE_WINDOWS, PROBE_LENGTH = 4, 128
+PROBE_LENGTH = 96
+MIN_WINDOWS, MAX_WINDOWS = 3, 16  # in a probe, which otherwise has an eighth of the text's
 GAIN = (
     3.0  # on a probe's error. It is then about as large as a whole model's, and above a GPU's own rounding.
 )
-PASSES = 6  # over the calibration text: what all the probes may cost together
+PASSES = 4  # over the calibration text: what all the probes may cost together
 POOLED = 4  # probes of each kind that run together
 MAX_CHOICES = 4
 
@@ -80,10 +81,14 @@ def layers_per_probe(config: ModelConfig, units: Sequence[Unit], text_tokens: in
     return min(math.ceil(len(units) * each / allowed), len(config.layers))
 
 
-def probe_bytes(config: ModelConfig) -> int:
+def probed_windows(windows: int) -> int:
+    return min(max(windows // 8, MIN_WINDOWS), MAX_WINDOWS, windows)
+
+
+def probe_bytes(config: ModelConfig, windows: int) -> int:
     """A bound on those that exist at once."""
     kinds = {kind for block in config.blocks for kind in unit_roles(block)}
-    return 4 * (3 + POOLED * len(kinds)) * PROBE_WINDOWS * PROBE_LENGTH * stream_width(config)
+    return 4 * (3 + POOLED * len(kinds)) * probed_windows(windows) * PROBE_LENGTH * stream_width(config)
 
 
 class _Prober:
@@ -98,7 +103,7 @@ class _Prober:
         costs: dict[Unit, Floats],
     ) -> None:
         self._stepper, self._short, self._weights, self._costs = stepper, short, weights, costs
-        count = min(PROBE_WINDOWS, len(text))
+        count = probed_windows(len(text))
         self._probed = np.arange(count) * len(text) // count, slice(PROBE_LENGTH)
         self.tokens = text[self._probed]
         # Rounding is fitted on the other tokens, or it would seem better than it is. A first token is unlike
@@ -123,8 +128,7 @@ class _Prober:
                         stepper.advance(block, residuals)
                         continue
                     own = [unit for unit in units if unit.layer == index and unit.kind in kinds]
-                    hessians = block_hessians(stepper, block, residuals, self._kept)
-                    for unit, changed, ratios in block_trials(stepper.arrays, block, own, hessians):
+                    for unit, changed, ratios in block_trials(stepper, block, own, residuals, self._kept):
                         short.advance(changed, error := before.copy())
                         error -= probes[0]
                         if (number := numbers[keys[unit]]) == live:

@@ -25,6 +25,8 @@ from ..latent import query_latents
 from ..precision import Precision
 from ..rounding import round_gptq, round_to_nearest, transposed
 from ..scales import input_sources, search_scales
+from ..scores import score_hessians
+from ..sinks import AT_INPUT, AT_OUTPUT, emphasis
 from ..stepper import Stepper, require_finite
 from .units import EXPERTS, Unit
 
@@ -43,19 +45,22 @@ class _Gram:
     def __init__(self, arrays: Arrays) -> None:
         self._arrays, self._tokens = arrays, 0
         self._sums: Tensor = 0
+        self._power: Tensor = 0
 
-    def add(self, x: Tensor, kept: Floats) -> None:
+    def add(self, x: Tensor, kept: Floats, factors: Floats) -> None:
+        """`factors` are the tokens' `emphasis`."""
         x = x * self._arrays.floats(kept.reshape(-1, 1))
         self._tokens += int(kept.sum())
+        self._power += (x * x).sum(axis=0)
+        x *= self._arrays.floats(factors)
         self._sums += x.T @ x
 
     def hessian(self, name: str) -> Hessian:
         require_finite(name, float(self._sums.diagonal().sum()))
-        return Hessian(self._arrays, self._sums, self._tokens)
+        return Hessian(self._arrays, self._sums, self._tokens, self._arrays.host(self._power))
 
 
-def block_hessians(stepper: Stepper, weights: BlockWeights, residuals: Floats, kept: Floats) -> Hessians:
-    """`kept` is [windows][tokens], 1 or 0. The residuals are taken through the block, in place."""
+def _block_hessians(stepper: Stepper, weights: BlockWeights, residuals: Floats, kept: Floats) -> Hessians:
     if isinstance(block := weights.config, BranchesConfig):
         mlp, moe = block.split(weights)
         dense = _mlp_hessians(stepper, mlp, mlp.matrices, residuals, kept)
@@ -82,7 +87,11 @@ def _input_hessian(
     """Of the block's normed input, or of an `inner` function of that."""
     gram = _Gram(stepper.arrays)
     for some, own in zip(stepper.batches(residuals), stepper.batches(kept), strict=True):
-        gram.add(inner(stepper.normed(some, weights.input_gain)), own)
+        gram.add(
+            inner(stepper.normed(some, weights.input_gain)),
+            own,
+            emphasis(some, stepper.config.hidden, AT_INPUT),
+        )
     return gram.hessian(next(iter(weights.matrices.values())).name)
 
 
@@ -106,13 +115,17 @@ def _dense_hessians(stepper: Stepper, weights: BlockWeights, residuals: Floats, 
     gram, seen = _Gram(stepper.arrays), list[Tensor]()
     for some, own in zip(stepper.batches(residuals), stepper.batches(kept), strict=True):
         stepper.advance(weights, some, seen.append)
-        gram.add(seen.pop() * stepper.inverse_rms(stepper.rows(some)), own)  # as the fit weights tokens
+        x = seen.pop() * stepper.inverse_rms(stepper.rows(some))  # as the fit weights tokens
+        gram.add(x, own, emphasis(some, stepper.config.hidden, AT_OUTPUT))
     return found | {last: gram.hessian(weights.matrices[last].name)}
 
 
 def block_trials(
-    arrays: Arrays, weights: BlockWeights, units: Sequence[Unit], hessians: Hessians
+    stepper: Stepper, weights: BlockWeights, units: Sequence[Unit], residuals: Floats, kept: Floats
 ) -> Iterator[Trial]:
+    """`kept` is [windows][tokens]: 1 to fit on, or 0. The residuals are taken through the block, in place."""
+    arrays, heads = stepper.arrays, score_hessians(stepper, weights, residuals)
+    hessians = _block_hessians(stepper, weights, residuals, kept)
     for unit in units:
         if unit.kind == EXPERTS:
             yield _experts_trial(arrays, weights, unit, hessians["up"])
@@ -122,7 +135,7 @@ def block_trials(
         if not weights.experts and unit.roles[0] == [*weights.config.matrices][-1]:
             sources = input_sources(weights.config)
         rounded, errors = _rounding(arrays, parts, hessian, sources, unit.choices)
-        changed = dict(zip(unit.roles, map(rounded, parts), strict=True))
+        changed = {role: rounded(part, heads.get(role)) for role, part in zip(unit.roles, parts, strict=True)}
         yield Trial(unit, weights.updated(None, **changed), errors)
 
 
@@ -132,7 +145,7 @@ def _experts_trial(arrays: Arrays, weights: BlockWeights, unit: Unit, hessian: H
     sampled = [mlp[role] for mlp in experts[:: -(-len(experts) // SAMPLED)] for role in ("gate", "up")]
     rounded, errors = _rounding(arrays, sampled, hessian, np.arange(sampled[0].inputs), unit.choices)
     changed = [
-        {role: rounded(mlp[role]) for role in ("gate", "up")}
+        {role: rounded(mlp[role], None) for role in ("gate", "up")}
         | {"down": round_to_nearest(arrays, mlp["down"], unit.choices[0])}
         for mlp in experts
     ]
@@ -145,13 +158,13 @@ def _rounding(
     hessian: Hessian,
     sources: NDArray[np.intp],
     choices: Sequence[Precision],
-) -> tuple[Callable[[DenseWeight], DenseWeight], NDArray[np.float64]]:
+) -> tuple[Callable[[DenseWeight, Floats | None], DenseWeight], NDArray[np.float64]]:
     """How to round a matrix that reads these inputs, and the `error_ratios` of the parts."""
     matrices, group = [transposed(arrays, part) for part in parts], choices[0].group or len(sources)
     scales = search_scales(arrays, matrices, hessian.costs, group, sources)[sources]
 
-    def rounded(weight: DenseWeight) -> DenseWeight:
-        packed = round_gptq(arrays, weight, transposed(arrays, weight), scales, hessian, choices[0])
+    def rounded(weight: DenseWeight, heads: Floats | None) -> DenseWeight:
+        packed = round_gptq(arrays, weight, transposed(arrays, weight), scales, hessian, choices[0], heads)
         values = (packed.dequantize() / scales).astype(DTYPES["bfloat16"], order="C")
         return DenseWeight(weight.name, values, bias=weight.bias)
 

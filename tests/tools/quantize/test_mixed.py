@@ -185,7 +185,7 @@ def test_a_run_that_is_interrupted_at_each_stage_resumes_to_the_same_bytes(
             mix(source, tmp_path, size_gb=SIZE_GB)
 
     interrupted(sensitivity, "head_hessian")
-    monkeypatch.setattr(sensitivity, "block_hessians", fail)
+    monkeypatch.setattr(sensitivity, "block_trials", fail)
     interrupted(layerwise, "write_mixed_layer")
     monkeypatch.setattr(sensitivity, "head_hessian", fail)
     interrupted(layerwise, "fit_table")
