@@ -10,6 +10,7 @@ from nybble import NybbleError
 from nybble.gpu.spans import Span
 from nybble.server.engine.ipc.messages import EngineOptions
 from nybble.server.engine.startup.draft import with_draft_fetched
+from nybble.tools.compile import _sources
 from nybble.tools.dev.synthetic.decoder import tokenizer, write_checkpoint, write_json
 from nybble.tools.plan import plan
 from support import oracle
@@ -111,3 +112,9 @@ def test_a_draft_layer_is_planned_without_the_embedding_and_the_head(tmp_path):
     matrices = 128 * (2 * 128 + (2 * 128 + 64 + 64 + 128) + 3 * 256)  # fc, attention and the MLP
     assert rank["draft_bytes"] == 4 * (matrices + 5 * 128 + 2 * 64)
     assert rank["draft_kv_bytes"] == 128 * 4 * (2 * 64 + 128)  # keys, values and the model's hidden states
+
+
+def test_compile_builds_its_kernels_too(model, tmp_path):
+    options = fetched(model, write_checkpoint(tmp_path, group_size=32, **OTHER_SHAPES))
+    alone, own = (set(_sources(EngineOptions(folder=str(each)), 90)) for each in (model, tmp_path))
+    assert own - alone and set(_sources(options, 90)) >= alone | own
