@@ -62,7 +62,7 @@ EARLY = {
     "moe_gate_up": {"counts"},
     "moe_down": {"counts", "assignments", "weights"},
     # Its input is that of the kernel before, which lets it start only after its own wait.
-    "lora_shrink": {"segments", "order", "factors", "a", "gain", "x", "residual"},
+    "lora_shrink": {"segments", "order", "factors", "a", "b", "gain", "x", "residual"},
     "lora_expand": {"segments", "order", "factors", "b"},
 }
 # The kernel after it reads early only what no kernel writes. All others must wait first, for its sake.
