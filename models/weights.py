@@ -101,8 +101,9 @@ class ModelWeights(ABC):
         experts = _LazyExperts(range(len(own.experts)), matrices)
         return BlockWeights(own, gains, matrices(None), experts, parameters)
 
-    def first_gain(self) -> Floats:
-        return self._gain(next(iter(gain_locations(self.config, 0).values())))
+    def gains(self, layer: int) -> dict[str, Floats]:
+        """By role, with no matrix read."""
+        return {role: self._gain(each) for role, each in gain_locations(self.config, layer).items()}
 
     def folded_scales(self, layer: int) -> dict[str, ChannelScales] | None:
         """By role. None if the files do not say whether a quantizer folded any."""

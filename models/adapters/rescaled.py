@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from ... import NybbleError
+from ...gpu.formats.base import Floats
 from ..checkpoint.reader import open_weights
 from ..config import read_config
 from ..weights import ModelWeights
@@ -33,11 +34,16 @@ def needs_scales(base: str, weights: ModelWeights) -> bool:
 
 
 def _is_served(base: str, weights: ModelWeights, folder: Path) -> bool:
-    """A folder on this machine shows it by its first norm. Of any other, there is only the name."""
+    """A folder on this machine shows it by its norms. Of any other, there is only the name."""
     with suppress(NybbleError, OSError, ValueError):
         if base and (path := Path(base)).is_dir():
-            ours, theirs = (each.first_gain() for each in (weights, open_weights(path, read_config(path))))
+            ours, theirs = _gains(weights), _gains(open_weights(path, read_config(path, base=True)))
             return ours.shape == theirs.shape and np.allclose(ours, theirs, rtol=0.01)
     name = base.rstrip("/").rpartition("/")[2]
     from_hub = f"models--{base.replace('/', '--')}" in folder.parts
     return from_hub or (name == folder.resolve().name and "awq" in name.lower())
+
+
+def _gains(weights: ModelWeights) -> Floats:
+    layers = range(len(weights.config.layers))
+    return np.concatenate([gain for layer in layers for gain in weights.gains(layer).values()])

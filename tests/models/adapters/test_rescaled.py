@@ -58,7 +58,10 @@ def test_an_adapter_answers_as_over_the_base_that_it_names(bases, tmp_path):
 
 def test_awqs_scales_are_found_through_its_rounding(bases, tmp_path):
     original, awq = weights_of(bases[0]), weights_of(quantize(bases[0], tmp_path / "awq", "awq"))
-    wanted, scales = original.first_gain() / awq.first_gain(), awq.folded_scales(0)
+    wanted, scales = (
+        original.gains(0)["attention_norm"] / awq.gains(0)["attention_norm"],
+        awq.folded_scales(0),
+    )
     assert np.abs(wanted - 1).mean() > 0.1
     assert np.abs(np.outer(*scales["q"]) / wanted - 1).mean() < 0.03
     norm = original.layer(0)[1].input_gain / awq.layer(0)[1].input_gain
