@@ -34,6 +34,7 @@ class Arrays:
 
     xp: Any = np
     piece = 1 << 17  # elements to work on at a time: here, what stays in the cache
+    kept_bytes = 1 << 29  # of a block's activations, the most that are kept to save running it again
 
     def __init__(self, device: Device) -> None:
         self._device = device
@@ -68,6 +69,7 @@ class Arrays:
 
 class GpuArrays(Arrays):
     piece = 1 << 25  # enough to hide a launch
+    kept_bytes = 0  # a block runs quickly, and memory is short
 
     def __init__(self, device: KernelDevice, cupy: Any) -> None:
         super().__init__(device)

@@ -12,7 +12,7 @@ from typing import Any
 from ...models.blocks.block import BlockWeights
 from ...models.blocks.branches import DENSE, BranchesConfig
 from ...models.blocks.per_layer import PerLayerConfig
-from .arrays import Tensor
+from .arrays import Floats, Tensor
 from .experts import fit_experts
 from .fitting import InputFit, OutputFit, Residuals, Sums
 from .latent import fit_queries
@@ -41,7 +41,7 @@ def quantize_block(
         if "q_b" in weights.matrices:
             fitted = fit_queries(stepper, weights, fitted, residuals, precisions)
         stepper.advance(weights, residuals.original)
-        fitted = _fit_output(stepper, fitted, residuals, precisions)
+        return _fit_output(stepper, fitted, residuals, precisions)
     stepper.advance(fitted, residuals.quantized)
     return fitted
 
@@ -77,7 +77,7 @@ def _fit_sandwiched(
             got, wanted = seen.pop(), seen.pop() @ matrix
             weighting, factors = stepper.inverse_rms(wanted), emphasis(original, block.hidden, AT_INPUT)
             sums.add(got * weighting, (wanted - got @ matrix) * weighting, factors)
-    return _round_output(stepper, fitted, sums, precisions)
+    return _round_output(stepper, fitted, sums, precisions)[0]
 
 
 def _fit_input(
@@ -98,24 +98,44 @@ def _fit_input(
 def _fit_output(
     stepper: Stepper, weights: BlockWeights, residuals: Residuals, precisions: Precisions
 ) -> BlockWeights:
-    """Such as o, or down. Its target is the whole gap that the block would leave between the residuals."""
+    """Such as o, or down. Its target is the whole gap that the block would leave between the residuals.
+
+    The original residual has been through the block, and this takes the quantized one through.
+    """
     *_, role = weights.config.matrices
-    arrays, seen = stepper.arrays, list[Tensor]()
-    sums = Sums(arrays, weights.matrices[role].inputs, stepper.config.hidden)
+    arrays, hidden, seen = stepper.arrays, stepper.config.hidden, list[Tensor]()
+    exact: Any = weights.matrices[role]
+    sums, (windows, length, width) = Sums(arrays, exact.inputs, hidden), residuals.quantized.shape
+    keeps = width == hidden and 4 * windows * length * exact.inputs <= arrays.kept_bytes
     with stepper.loaded(weights) as trial:
         for original, quantized in residuals.batches(stepper):
             wanted, got = stepper.rows(original), arrays.observed(stepper.run(trial, quantized, seen.append))
             weighting = stepper.inverse_rms(wanted)  # later layers see a token through a norm
-            factors = emphasis(original, stepper.config.hidden, AT_OUTPUT)
-            sums.add(seen.pop() * weighting, (wanted - got) * weighting, factors)
-    return _round_output(stepper, weights, sums, precisions)
+            factors = emphasis(original, hidden, AT_OUTPUT)
+            sums.add(seen[-1] * weighting, (wanted - got) * weighting, factors)
+            if keeps:
+                quantized[...] = arrays.host(got).reshape(quantized.shape)
+            else:
+                seen.clear()
+    fitted, scales = _round_output(stepper, weights, sums, precisions)
+    if not keeps:
+        stepper.advance(fitted, residuals.quantized)
+        return fitted
+    # Only this matrix has changed since the block ran, so its change is all that the residual lacks.
+    change = arrays.floats(fitted.matrices[role].dequantize()) / arrays.floats(scales)
+    change -= arrays.floats(exact.values)
+    for x, quantized in zip(seen, stepper.batches(residuals.quantized), strict=True):
+        quantized += arrays.host(x @ change.T).reshape(quantized.shape)
+    return fitted
 
 
 def _round_output(
     stepper: Stepper, weights: BlockWeights, sums: Sums, precisions: Precisions
-) -> BlockWeights:
+) -> tuple[BlockWeights, Floats]:
+    """With the scale of each of the matrix's inputs."""
     *_, role = weights.config.matrices
     matrices: Any = weights.matrices
-    fit = OutputFit(sums, matrices[role], input_sources(weights.config), precisions[role])
+    sources = input_sources(weights.config)
+    fit = OutputFit(sums, matrices[role], sources, precisions[role])
     folded, scales = fold_into_source(stepper.config, weights, fit.wanted)
-    return folded.updated(None, **{role: fit.rounded(scales)})
+    return folded.updated(None, **{role: fit.rounded(scales)}), scales[sources]

@@ -104,3 +104,14 @@ def test_queries_and_keys_err_where_attention_does_not_look(family, share, tmp_p
     ours = errors(stepper, block, text, unseen, precisions).mean()
     monkeypatch.setattr("nybble.quant.weights.awq.score_hessians", lambda *_: {})
     assert ours < share * errors(stepper, block, text, unseen, precisions).mean()
+
+
+@pytest.mark.parametrize("kept_bytes", [0, Arrays.kept_bytes])
+def test_the_quantized_residual_is_what_the_fitted_block_gives(kept_bytes, tmp_path, monkeypatch):
+    monkeypatch.setattr(Arrays, "kept_bytes", kept_bytes)
+    stepper, layer = opened(tmp_path, attention_bias=True, mlp_bias=True)
+    text = np.random.default_rng(0).standard_normal((WINDOWS + 1, LENGTH, 128), np.float32)
+    for block in layer:
+        residuals, run = Residuals(text.copy(), text.copy()), text.copy()
+        stepper.advance(quantize_block(stepper, block, residuals, uniform(block.config, FOUR)), run)
+        assert np.linalg.norm(residuals.quantized - run) < 0.01 * np.linalg.norm(residuals.original - run)

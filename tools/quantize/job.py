@@ -25,6 +25,7 @@ from ...models.checkpoint.source import resolve_model
 from ...models.checkpoint.writer import quantization_config
 from ...models.config import read_stored_config
 from ...quant.weights import calibration, checkpoint, report, survey
+from ...quant.weights.arrays import Arrays
 from ...quant.weights.calibration import Calibration
 from ...quant.weights.fitting import Residuals
 from ...quant.weights.layerwise import STREAMS, Method, measure_layers, quantize_layers, quantize_tables
@@ -219,7 +220,11 @@ class _Run:
         residuals = 4 * streams * sizes.samples * sizes.length * stream_width(self.config)
         is_mixed, rows = job["method"] == "mixed", self.batch * sizes.length
         working = survey.working_bytes(self.config, rows, hessians=streams > 1, heads=1 + is_mixed)
-        require_memory(self.backend, working, residuals + is_mixed * probe_bytes(self.config, sizes.samples))
+        widest = max(inputs for layer in survey.layer_shapes(self.config) for _, inputs in layer)
+        kept = min(4 * sizes.samples * sizes.length * widest, Arrays.kept_bytes) if streams > 1 else 0
+        require_memory(
+            self.backend, working, residuals + kept + is_mixed * probe_bytes(self.config, sizes.samples)
+        )
         work.require_space(output_bytes + 2 * residuals)  # saved progress, and the draft that replaces it
         survey.scan(self.config, self.weights)
         tensors = survey.tensors_digest(self.folder)
