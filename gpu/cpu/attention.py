@@ -19,6 +19,7 @@ from .packed_kv import Array
 Records = Array  # [pages][kv_heads]
 
 SINE_SIGNS = np.array([[-1], [1]], np.float32)  # for the two halves of a head
+QUERIES = 128  # at a time, so that most of the masked scores are never computed
 
 
 def whole_heads(shape: AttentionShape, qkv: Floats, norm: Norm | None) -> tuple[Floats, Floats]:
@@ -127,7 +128,10 @@ def attend_stored(
         stop, length = start + len(positions), positions[-1] + 1
         behind = max(positions[0] + 1 - window, 0) if window else 0
         keys, values = load(records, format, pages[slot], length, behind)
-        out[start:stop] = _attend_span(scaled[start:stop], keys, values, window, sinks)
+        for first in range(start, stop, QUERIES):
+            own = slice(first, min(first + QUERIES, stop))
+            seen = keys.shape[1] - (stop - own.stop)
+            out[own] = _attend_span(scaled[own], keys[:, :seen], values[:, :seen], window, sinks)
         start = stop
     if format.bits != PLAIN:
         out[:] = packed_kv.from_cache_basis(out.reshape(queries.shape), format).reshape(out.shape)
