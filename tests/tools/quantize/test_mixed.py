@@ -3,6 +3,8 @@
 import json
 import re
 import shutil
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -11,8 +13,10 @@ from click.testing import CliRunner
 from safetensors.numpy import load_file, save_file
 
 from nybble import NybbleError
+from nybble.models.config import read_config
 from nybble.quant.weights import layerwise
 from nybble.quant.weights.mixed import sensitivity
+from nybble.quant.weights.mixed.units import list_units
 from nybble.quant.weights.stepper import Stepper
 from nybble.server.engine.ipc.messages import EngineOptions
 from nybble.server.engine.startup.start import start_runner
@@ -292,3 +296,33 @@ def test_a_vision_encoder_counts_in_the_budget(mix, tmp_path):
     mix(source, tmp_path / "out", size_gb=(least := float(str(refusal.value).split()[-3])))
     assert 0.97 * least < size_of(tmp_path / "out") / 1e9 <= least
     start_runner(EngineOptions(folder=str(tmp_path / "out"), device="cpu"))
+
+
+def test_a_deep_model_has_no_more_probes(source):
+    def probes(layers):
+        config = read_config(source)
+        config = replace(config, layers=config.layers[:1] * layers)
+        units = list_units(config, tied=True)
+        return len(units) / sensitivity.layers_per_probe(config, units, 8192, 288)
+
+    assert probes(30) == 121 and probes(300) < 240 and probes(3000) < 240
+
+
+PEAKS = """
+import re, sys
+from pathlib import Path
+from nybble.tools.quantize.job import Options, quantize
+options = Options(calib_dataset=sys.argv[1], calib_samples=8, calib_seqlen=64, eval_samples=1, device="cpu")
+for model in sys.argv[2:]:
+    quantize(model, Path(model + "-out"), options, method="mixed")
+    print(re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
+"""
+
+
+@exhaustive
+def test_ten_times_the_layers_take_no_more_memory(text, tmp_path):
+    """The extra layers weigh 18 MB, and a probe for each of their matrices would take 14."""
+    models = [write_checkpoint(tmp_path / str(n), num_hidden_layers=n, dtype="float32") for n in (4, 40)]
+    done = subprocess.run([sys.executable, "-c", PEAKS, text, *models], capture_output=True, check=True)
+    few, many = map(int, done.stdout.split())
+    assert many - few < 5000  # KiB
