@@ -62,15 +62,16 @@ def plan(model: str, as_json: bool, method: Method | None, **flags: Any) -> None
     planner = Planner(options, config, metadata, infos)
     planned = planner.plan()
     ways = [] if planned.fits else suggestions(planner, planned)
-    if not planned.fits and (card := _mixed_flags(planner)):
-        command = f"nybble quantize {source} --work-dir DIR --method mixed {card}"
-        ways.insert(0, f"`{command}`, which writes the most accurate checkpoint that fits")
+    card = None if planned.fits else _mixed_flags(planner)
+    command = card and f"nybble quantize {source} --work-dir DIR --method mixed {card}"
     if not planned.fits and fits_in_4_bits(planner):
         ways.insert(0, "--quantize awq, which plans the 4-bit checkpoint that `nybble quantize` would write")
     if as_json:
-        click.echo(json_text(_figures(planned, ways)))
+        click.echo(json_text(_figures(planned, ways) | {"quantize_command": command}))
     else:
         click.echo("\n".join([f"{model} on {where}", "", *_table(planned), "", *_conclusion(planned, ways)]))
+        if command:
+            click.echo(f"This writes the most accurate checkpoint that fits:\n  {command}")
 
 
 def _mixed_flags(planner: Planner) -> str | None:

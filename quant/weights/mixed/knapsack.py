@@ -26,10 +26,12 @@ def allocate(costs: Costs, sizes: Sizes, spare: int) -> Allocation:
         totals = np.full((len(own), len(least)), np.inf)
         for total, extra, cost in zip(totals, own, costs[unit], strict=True):
             total[extra:] = least[: max(len(least) - extra, 0)] + cost
-        least, taken[unit] = totals.min(axis=0), totals.argmin(axis=0).astype(np.uint8)
+        least, best = totals.min(axis=0), totals.argmin(axis=0)
+        taken[unit] = np.packbits([best & 1, best & 2], axis=1)  # two bits for each count
     left, chosen = len(least) - 1, {}
     for unit in reversed(extras):
-        chosen[unit] = unit.choices[index := taken[unit][left]]
+        low, high = np.unpackbits(taken[unit], axis=1)[:, left].tolist()
+        chosen[unit] = unit.choices[index := low + 2 * high]
         left -= extras[unit][index]
     return {unit: chosen[unit] for unit in sizes}
 
