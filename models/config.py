@@ -126,11 +126,8 @@ def read_config(
     folder: Path, overrides: Mapping[str, Any] | None = None, *, base: bool = False
 ) -> ModelConfig:
     """A folder with an adapter stands for the adapted model. With `base`, the caller sees to the adapter."""
-    if not base and (folder / "adapter_config.json").exists():
-        raise NybbleError(
-            f"{folder} holds an adapter, which would be left out here. Give its base model alone, and the "
-            "adapter to `nybble serve --adapters`; or merge the two, with PEFT's merge_and_unload"
-        )
+    if not base:
+        refuse_adapter(folder)
     written = JsonSettings.read(folder / "config.json")
     written = with_overrides(written, overrides) if overrides else written
     name = str(written.values.get("model_type")).strip().lower()
@@ -241,6 +238,14 @@ def draft_layer_of(config: ModelConfig) -> ModelConfig:
 def check_session(config: ModelConfig, session_len: int | None) -> None:
     if session_len and not 2 <= session_len <= config.context:
         raise NybbleError(f"--session-len is {session_len}, and this model takes 2 to {config.context}")
+
+
+def refuse_adapter(folder: Path) -> None:
+    if (folder / "adapter_config.json").exists():
+        raise NybbleError(
+            f"{folder} holds an adapter, which would be left out here. Give its base model alone, and the "
+            "adapter to `nybble serve --adapters`; or merge the two, with PEFT's merge_and_unload"
+        )
 
 
 def read_stored_config(folder: Path) -> ModelConfig:

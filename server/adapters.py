@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import logging
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -40,24 +40,22 @@ def resolve_served(
     options: EngineOptions, *, weights: bool = True, tokenizer: bool = True, cache: str | None = None
 ) -> EngineOptions:
     """With absolute folders in place of all names. Bad adapters and drafts are refused first."""
-    from ..models.adapters.source import resolve_adapter
     from ..models.checkpoint.source import resolve_model
+    from ..models.checkpoint.tensor_files import has_weights
     from .engine.startup.draft import with_draft_fetched
 
-    options, adapters = with_own_adapter(options, weights=weights, cache=cache), {}
-    for name, source in (options.adapters or {}).items():
-        with blamed_on(name):
-            adapters[name] = str(resolve_adapter(source, cache=cache).absolute())
-    options = with_draft_fetched(options, weights=weights, cache=cache)
-    folder = resolve_model(
-        options.folder,
-        weights=weights,
-        tokenizer=tokenizer,
-        cache=cache,
-        overrides=options.hf_overrides,
-        base=options.is_adapted,
+    options = with_own_adapter(options, weights=weights, cache=cache)
+    find_base = partial(
+        resolve_model, options.folder, cache=cache, overrides=options.hf_overrides, base=options.is_adapted
     )
-    return replace(options, folder=str(folder.absolute()), adapters=adapters or None)
+    if options.adapters:
+        from .engine.startup.adapters import check_adapters, with_adapters_fetched
+
+        options = with_adapters_fetched(options, cache)
+        if weights and not has_weights(small := find_base(weights=False, tokenizer=False)):
+            check_adapters(replace(options, folder=str(small)))  # before a long download
+    options = with_draft_fetched(options, weights=weights, cache=cache)
+    return replace(options, folder=str(find_base(weights=weights, tokenizer=tokenizer).absolute()))
 
 
 def with_own_adapter(options: EngineOptions, *, weights: bool, cache: str | None = None) -> EngineOptions:
@@ -66,8 +64,8 @@ def with_own_adapter(options: EngineOptions, *, weights: bool, cache: str | None
     Its base is the weights beside it, or else the model that its config names. No name is made a folder yet.
     """
     from ..models.adapters.source import is_adapter
-    from ..models.checkpoint.model_files import ADAPTER, TOKENIZER_SETTINGS
-    from ..models.checkpoint.source import download, download_weights, folder_or_hub_id
+    from ..models.checkpoint.model_files import ADAPTER
+    from ..models.checkpoint.source import download, download_weights, folder_or_hub_id, lists_weights
     from ..models.checkpoint.tensor_files import has_weights
 
     found = folder_or_hub_id(options.folder, "config.json", "a model's")
@@ -76,37 +74,37 @@ def with_own_adapter(options: EngineOptions, *, weights: bool, cache: str | None
     )
     if not is_adapter(folder):
         return options
-    holds_base = (folder / "config.json").exists()  # which some trainers save beside an adapter alone
-    if isinstance(found, Path):
-        own, holds_base = str(folder), holds_base and (options.random_weights or has_weights(folder))
-    else:
-        own = f"{found[0]}@{folder.name}"
-        download(found[0], TOKENIZER_SETTINGS, folder.name, cache)  # for its chat template
-        holds_base = holds_base and (not weights or download_weights(found[0], folder, cache))
-    base = own if holds_base else _base_named_by(folder, options.folder)
+    own = str(folder) if isinstance(found, Path) else f"{found[0]}@{folder.name}"
+    holds_base: bool | None = (folder / "config.json").exists()  # some trainers save one beside an adapter
+    if holds_base and not (options.random_weights or has_weights(folder)):
+        if isinstance(found, Path):
+            holds_base = False
+        elif (holds_base := lists_weights(found[0], folder.name)) is None:
+            holds_base = not weights or download_weights(found[0], folder, cache)
+    base = own if holds_base else _base_named_by(folder, options, cache)
     return replace(options, folder=base, adapters={OWN_ADAPTER: own, **(options.adapters or {})})
 
 
-@contextmanager
-def blamed_on(name: str) -> Iterator[None]:
-    try:
-        yield
-    except NybbleError as error:
-        raise NybbleError(f"the adapter {name!r}: {error}" if name else str(error)) from None
-
-
-def _base_named_by(folder: Path, typed: str) -> str:
+def _base_named_by(folder: Path, options: EngineOptions, cache: str | None) -> str:
+    """QLoRA's names one in bitsandbytes' format, which is not read, so every error gives the way round."""
     from ..models.adapters.source import base_of, is_adapter
-    from ..models.checkpoint.source import folder_or_hub_id
+    from ..models.checkpoint.source import resolve_model
+    from ..models.config import read_config
 
+    typed, overrides = options.folder, options.hf_overrides
     remedy = f"Give its base as MODEL, with --adapters NAME={typed}"
     if not (base := base_of(folder)):
         raise NybbleError(f"{typed} is an adapter, and names no base model. {remedy}")
     try:
-        found = folder_or_hub_id(base, "config.json", "a model's")
+        found = resolve_model(
+            base, weights=False, tokenizer=False, cache=cache, overrides=overrides, base=True
+        )
+        if is_adapter(found):
+            raise NybbleError(f"{base} holds an adapter too")
+        read_config(found, overrides)
     except NybbleError as error:
-        raise NybbleError(f"{typed} is an adapter, and its base is not here: {error}. {remedy}") from None
-    if isinstance(found, Path) and is_adapter(found):
-        raise NybbleError(f"{typed} is an adapter for {base}, which holds an adapter too. {remedy}")
+        raise NybbleError(
+            f"{typed} is an adapter, and the base that it names cannot be served: {error}. {remedy}"
+        ) from None
     log.info("%s is an adapter, and is served over its base, %s", typed, base)
     return base

@@ -62,7 +62,10 @@ def _names_and_paths(text: str) -> Iterator[tuple[str, str]]:
     is_folder = os.path.isdir  # Path's raises if the text is too long for a path
     for item in [text] if is_folder(text) or is_folder(text.partition("=")[2]) else text.split(","):
         name, named, path = item.partition("=")
-        yield (name, path) if named and not is_folder(item) else ("default", item)
+        if named and not is_folder(item):
+            yield name.strip(), path
+        elif item.strip() or not text:  # and not what a stray comma leaves
+            yield "default", item
 
 
 def _ranks(ctx: click.Context, param: click.Parameter, count: int | None) -> int:

@@ -168,12 +168,13 @@ def serve(
     if ssl_keyfile and not ssl_certfile:
         raise click.UsageError("--ssl-keyfile needs --ssl-certfile.")
     tls = tls_context(ssl_certfile, ssl_keyfile) if ssl_certfile else None
+    engine, typed = EngineOptions(folder=model, **flags), typed_model or model
     launch = LaunchOptions(
-        EngineOptions(folder=model, **flags),
-        [*filter(None, model_name)] or [typed_model or model],
+        engine,
+        [*filter(None, model_name)] or [typed],
         choose_template(chat_template),
         allowed_media_domains,
-        unlisted_names=[model, typed_model or model],
+        unlisted_names=[typed] if engine.is_adapted else [model, typed],  # then `model` is only the base
         template_kwargs=default_chat_template_kwargs or {},
         sampling=override_generation_config or {},
     )

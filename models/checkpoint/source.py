@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fnmatch
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -89,6 +90,20 @@ def download_weights(name: str, folder: Path, cache: str | None) -> bool:
         if any(folder.glob(pattern)):
             return True
     return False
+
+
+def lists_weights(name: str, commit: str) -> bool | None:
+    """Whether a repository has a model's own, with none downloaded. None if the hub does not say."""
+    from huggingface_hub import HfApi
+
+    try:
+        files = [
+            each.rfilename for each in HfApi().model_info(name, revision=commit, timeout=10).siblings or ()
+        ]
+    except Exception:  # as in `download`
+        return None
+    own = [file for file in files if "/" not in file and not file.startswith(STRAYS)]
+    return any(fnmatch.filter(own, pattern) for *_, pattern in LAYOUTS)
 
 
 def download(

@@ -12,7 +12,8 @@ from support import oracle
 WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
 PREFIX = "base_model.model."
 UNADAPTED = (
-    r"embed|lm_head|^output$|output_layer|\.experts\.|kv_b_proj|conv1d|norm|model_projection|vis(ion|ual)"
+    r"^mtp|embed|lm_head|^output$|output_layer|\.experts\.|kv_b_proj|conv1d|norm|model_projection"
+    r"|vis(ion|ual)"
 )
 
 

@@ -23,7 +23,7 @@ from ...models.checkpoint.model_files import licence_files, model_files, read_fo
 from ...models.checkpoint.reader import open_weights
 from ...models.checkpoint.source import resolve_model
 from ...models.checkpoint.writer import quantization_config
-from ...models.config import read_stored_config
+from ...models.config import read_stored_config, refuse_adapter
 from ...quant.weights import calibration, checkpoint, report, survey
 from ...quant.weights.arrays import Arrays
 from ...quant.weights.calibration import Calibration
@@ -184,7 +184,8 @@ def _measure_costs(run: _Run, work: WorkDir, chooser: PrecisionChooser, text: Ca
 
 
 def _small_files(model: str) -> Path:
-    survey.refuse_quantized(folder := resolve_model(model, weights=False))
+    refuse_adapter(folder := resolve_model(model, weights=False))
+    survey.refuse_quantized(folder)
     return folder
 
 

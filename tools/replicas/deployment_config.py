@@ -12,6 +12,7 @@ from ...models.config import read_config
 from ...models.sharding import split_model
 from ...server.adapters import resolve_served, with_own_adapter
 from ...server.engine.ipc.messages import EngineOptions
+from ...server.engine.startup.adapters import check_adapters
 from ...server.generate.names import ModelNames
 from ...server.text.templates.choice import choose_template
 
@@ -40,6 +41,7 @@ class DeploymentConfig:
         named = with_own_adapter(_options(serve), weights=False)
         here = resolve_served(named, weights=False, tokenizer=False)
         split_model(read_config(Path(here.folder), here.hf_overrides, base=here.is_adapted), here.tp)
+        check_adapters(here)
         serve["model"] = _pinned(named.folder, here.folder)
         if named.adapters and here.adapters:
             serve["adapters"] = {

@@ -140,7 +140,9 @@ def _pooler(value: str, line: CommandLine) -> None:
 
 def _lora_modules(value: str, line: CommandLine) -> None:
     """Each is NAME=PATH or a JSON object, and commas have joined them."""
-    if not value.lstrip().startswith("{") and ",{" not in value:
+    if value.lstrip().startswith("["):
+        raise NybbleError("give each adapter as a word of its own, and not in a JSON list")
+    if value and not value.lstrip().startswith("{") and ",{" not in value:
         line.options.append(f"--adapters={value}")
         return
     while value := value.lstrip(", "):
@@ -216,6 +218,7 @@ _LORA = {
     "--max-cpu-loras": needless("the host keeps every adapter"),
     "--lora-dtype": needless("adapters have the activations' type, and their sums are in float32"),
     **_no_effect("slots are sized for the adapters that are given", "--max-lora-rank --max-expert-lora-rank"),
+    "--max-lora-cls-labels": needless("there are no classification heads"),
     **_no_effect(KERNELS, "--lora-split-k-reduction", "--specialize-active-lora"),
     "--fully-sharded-loras": needless("an adapter is split as its matrix is", "switch"),
     "--lora-target-modules": refused("an adapter is applied to all its targets", "many"),

@@ -49,11 +49,13 @@ class _Reader:
         options = [each for each in own if isinstance(each, click.Option)]
         self._own = {name: option for option in options for name in (*option.opts, *option.secondary_opts)}
         self._line, self._rules = line, rules
-        self._names_model = False  # by a flag
+        self._names_model = False  # by a flag, which may come last
         self.faults: list[str] = []
 
     def read(self, words: Iterable[str]) -> list[Flag]:
         unread, flags = deque(words), list[Flag]()
+        names = (word.partition("=")[0].replace("_", "-") for word in unread)
+        self._names_model |= any(name in (*MODEL_FLAGS, "--config") for name in names)
         while unread:
             word = unread.popleft()
             if word == "--":
@@ -87,7 +89,6 @@ class _Reader:
         name, *keys = spelled.split(".")
         name, value = name.replace("_", "-"), given if joined else None
         takes = self._takes(name)
-        self._names_model |= name in (*MODEL_FLAGS, "--config")
         if not takes and self._takes(positive := name.replace("--no-", "--", 1)) == "switch":
             return Flag(positive, str(_value(spelled, value, "switch", unread) == "false").lower())
         if not takes:

@@ -2,29 +2,51 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from .... import NybbleError
 from ....gpu.host import host_bytes
 from ....gpu.spans import Limits
 from ....models.adapters.adapter import Adapter, open_adapter
 from ....models.adapters.pool import AdapterPool
+from ....models.adapters.source import resolve_adapter
 from ....models.config import ModelConfig
 from ....models.decoder import Decoder
 from ....models.weights import ModelWeights
-from ...adapters import blamed_on
+from ...http.listener import allow_open_files
 from ..adapters import ResidentAdapters
 from ..ipc.messages import EngineOptions
 from ..request import SlottedAdapter
+from .checkpoint import config_of
 
 HOST_SHARE = 0.9  # of the host's memory: the most that adapters may take
 
 
+def with_adapters_fetched(options: EngineOptions, cache: str | None) -> EngineOptions:
+    """With each one's absolute folder in place of its path or hub id."""
+    folders = {}
+    for name, source in (options.adapters or {}).items():
+        with _blamed_on(name):
+            folders[name] = str(resolve_adapter(source, cache=cache).absolute())
+    return replace(options, adapters=folders or None)
+
+
+def check_adapters(options: EngineOptions) -> None:
+    """As the engine will, for a caller that has slow work to do first. It needs only the base's config."""
+    if options.adapters:
+        open_adapters(options, config_of(options))
+
+
 def open_adapters(options: EngineOptions, config: ModelConfig) -> list[Adapter]:
     adapters = []
+    if options.adapters:
+        allow_open_files()  # each mapped file stays open
     for name, folder in (options.adapters or {}).items():
-        with blamed_on(name):
+        with _blamed_on(name):
             adapters.append(open_adapter(Path(folder), config))
     return adapters
 
@@ -51,3 +73,11 @@ def load_adapters(
     for index in range(limits.adapter_slots):
         resident.load(SlottedAdapter(index, index))
     return resident
+
+
+@contextmanager
+def _blamed_on(name: str) -> Iterator[None]:
+    try:
+        yield
+    except NybbleError as error:
+        raise NybbleError(f"the adapter {name!r}: {error}" if name else str(error)) from None

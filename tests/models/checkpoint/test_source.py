@@ -198,6 +198,26 @@ def test_an_adapter_on_the_hub_is_served_over_the_base_that_it_names(hub, tmp_pa
     assert all(Path(each, "adapter_model.safetensors").exists() for each in found.adapters.values())
 
 
+def test_a_node_that_fetches_no_weights_finds_that_base_too_and_the_adapters_template(hub, tmp_path):
+    base = write_checkpoint(tmp_path / "base", num_hidden_layers=1)
+    write_adapter(hub.folder, base, base_model_name_or_path=str(base))
+    shutil.copy(base / "config.json", hub.folder)
+    (hub.folder / "chat_template.jinja").write_text("its own")
+    replica = resolve_served(EngineOptions(folder=str(base), adapters={OWN_ADAPTER: NAME}))
+    assert Path(replica.adapters[OWN_ADAPTER], "chat_template.jinja").exists()
+    assert resolve_served(EngineOptions(folder=NAME), weights=False).folder == str(base)
+
+
+def test_an_adapter_is_checked_against_a_hub_base_at_its_revision_before_the_weights_come(hub, tmp_path):
+    write_checkpoint(hub.folder, num_hidden_layers=1, intermediate_size=512)
+    base = write_checkpoint(tmp_path / "base", num_hidden_layers=1)
+    for revision, words in (("v9", "no branch, tag or commit 'v9'"), ("v1.0", "for another base")):
+        adapter = write_adapter(tmp_path / "a", base, base_model_name_or_path=NAME, revision=revision)
+        with pytest.raises(NybbleError, match=words):
+            resolve_served(EngineOptions(folder=str(adapter)))
+    assert "config.json" in hub.sent and "model.safetensors" not in hub.sent
+
+
 def test_a_hub_model_with_an_adapter_beside_it_is_both_and_is_found_again_on_a_node(hub):
     write_adapter(hub.folder, write_checkpoint(hub.folder, num_hidden_layers=1))
     found = resolve_served(EngineOptions(folder=NAME))

@@ -124,14 +124,16 @@ def test_choices_and_prompt_logprobs_are_the_adapters(tmp_path):
         )
 
 
-def test_a_draft_model_changes_no_adapters_answer(tmp_path):
-    base, adapters = write(tmp_path)
-    options = {"speculate": "draft", "draft_model": str(base), "adapters": adapters, "adapter_slots": 2}
+@pytest.mark.parametrize("is_layer", [False, True])
+def test_a_draft_model_or_layer_changes_no_adapters_answer(tmp_path, is_layer):
+    base, adapters = write(tmp_path, **{"model_type": "qwen3_5", "draft_layer": True} if is_layer else {})
+    options = {"speculate": "mtp"} if is_layer else {"speculate": "draft", "draft_model": str(base)}
+    options |= {"adapters": adapters, "adapter_slots": 2}
     runner, _ = start_runner(EngineOptions(folder=str(base), **BACKENDS["numpy"], **OPTIONS | options))
-    free = DrafterCosts(False, pass_micros=(0,) * (VERIFY_ROWS + 1))
+    free = DrafterCosts(is_layer, pass_micros=(0,) * (VERIFY_ROWS + 1))
     loop = StepLoop(runner, dataclasses.replace(runner.limits, drafter=free))
     check_against_the_oracle(base, answers(loop, *requests(tokens=12)), BOUNDS["numpy"])
-    assert loop.stats.drafted > loop.stats.accepted > 0
+    assert loop.stats.drafted > loop.stats.accepted >= (not is_layer)  # a random layer is seldom right
 
 
 def with_one_update(base, root):

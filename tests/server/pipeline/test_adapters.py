@@ -1,6 +1,7 @@
 """LoRA adapters as users give them: to `pipeline`, `chat`, `eval` and `plan`, by flag or as MODEL."""
 
 import json
+import resource
 import shutil
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +13,7 @@ from click.testing import CliRunner
 from nybble import GenerationConfig, NybbleError, PytorchEngineConfig, pipeline
 from nybble.server.adapters import resolve_served
 from nybble.server.engine.ipc.messages import OWN_ADAPTER, EngineOptions
+from nybble.server.engine.startup.adapters import check_adapters
 from nybble.server.text.templates.choice import TemplateChoice
 from nybble.server.text.templates.of_adapters import with_adapters_template
 from nybble.tools.cli import nybble
@@ -75,7 +77,10 @@ def test_eval_scores_the_adapted_model(words, adapter):
     ("settings", "words"),
     [
         ({"base_model_name_or_path": None}, "names no base model. Give its base as MODEL"),
-        ({"base_model_name_or_path": "/gone/base"}, "its base is not here"),
+        (
+            {"base_model_name_or_path": "/gone/base"},
+            "cannot be served: there is no folder .* Give its base as MODEL",
+        ),
         ({"base_model_name_or_path": "both"}, "holds an adapter too"),
         ({"use_dora": True}, "use_dora"),
     ],
@@ -84,6 +89,26 @@ def test_an_adapter_alone_that_cannot_be_served(settings, words):
     edit("a", **settings)
     with pytest.raises(NybbleError, match=words):
         resolve_served(EngineOptions(folder="a"))
+
+
+def test_a_base_in_a_format_that_is_not_read_is_refused_with_the_way_round():
+    settings = json.loads((path := Path("base/config.json")).read_text())
+    path.write_text(json.dumps(settings | {"quantization_config": {"quant_method": "bitsandbytes"}}))
+    with pytest.raises(NybbleError, match=r"bitsandbytes.* Give its base as MODEL, with --adapters NAME=a"):
+        resolve_served(EngineOptions(folder="a"))
+
+
+def test_an_adapter_alone_is_not_quantized():
+    assert "holds an adapter" in CliRunner().invoke(nybble, ["quantize", "a", "--work-dir", "out"]).stderr
+
+
+def test_more_adapters_than_the_usual_limit_on_open_files():
+    limits, used = resource.getrlimit(resource.RLIMIT_NOFILE), len(list(Path("/dev/fd").iterdir()))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (used + 10, limits[1]))
+    try:
+        check_adapters(EngineOptions(folder="base", adapters=dict.fromkeys(map(str, range(20)), "a")))
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
 def test_a_config_with_no_weights_beside_an_adapter_is_not_its_base(tmp_path):
@@ -111,14 +136,35 @@ def test_another_adapters_template_is_not_served_and_a_warning_says_so(caplog):
 
 
 def test_replicas_are_given_folders_that_each_node_checks(tmp_path):
-    given = nybble.get_command(None, "replicas").make_context("replicas", ["a", "--adapters", "x=b"]).params
-    serve = DeploymentConfig.of(**given).serve
+    serve = replica_parameters("a", "--adapters", "x=b")
     assert serve["model"] == str(tmp_path / "base")
     assert serve["adapters"] == {OWN_ADAPTER: str(tmp_path / "a"), "x": str(tmp_path / "b")}
     (spec := ReplicaSpec.of(serve)).check_here()
     shutil.copy(Path("a", WEIGHTS), "b")
     with pytest.raises(NybbleError, match=f"differs from the original, first in {WEIGHTS}"):
         spec.check_here()
+
+
+def replica_parameters(*words):
+    given = nybble.get_command(None, "replicas").make_context("replicas", list(words)).params
+    return DeploymentConfig.of(**given).serve
+
+
+def test_replicas_refuse_an_adapter_for_another_base_before_ray_starts():
+    write_checkpoint(Path("wider"), num_hidden_layers=1, intermediate_size=512)
+    with pytest.raises(NybbleError, match=r"the adapter 'x'.* another base"):
+        replica_parameters("wider", "--adapters", "x=a")
+
+
+def test_a_replica_of_an_adapter_does_not_answer_to_its_bases_name(monkeypatch):
+    def run_front(launch, *_):
+        raise SystemExit({*launch.names, *launch.unlisted_names})
+
+    monkeypatch.setattr("nybble.tools.serve.run_front", run_front)
+    monkeypatch.setattr("nybble.tools.serve.start_log", lambda _: None)
+    with pytest.raises(SystemExit) as ended:
+        nybble.get_command(None, "serve").callback(**replica_parameters("a", "--port", "0"))
+    assert ended.value.code == {"a"}
 
 
 def test_chat_takes_the_first_adapter_unless_another_is_named(monkeypatch):

@@ -33,6 +33,10 @@ def parameters(text):
         (f"serve M --lora-modules a=x {JSON_FORM} --max-cpu-loras 9 --fully-sharded-loras", TWO),
         (f"serve M --lora-modules {JSON_FORM} a=x", TWO),
         ("serve M --config c.yaml", TWO),
+        ("serve --lora-modules a=x owner/b=owner/y@v1 --max-lora-cls-labels 2 --model M", TWO),
+        ("serve M --adapters a=x, owner/b=owner/y@v1", TWO),
+        ("serve M --adapters 'a=x, owner/b=owner/y@v1,'", TWO),
+        ("serve M --lora-modules ''", None),
     ],
 )
 def test_forms(tmp_path, monkeypatch, line, adapters):
@@ -58,6 +62,8 @@ def test_they_can_come_from_the_environment(monkeypatch):
         ("--adapters a=nowhere", "the adapter 'a': there is no folder 'nowhere'"),
         ('--lora-modules \'{"name": "a"}\'', "expected {"),
         ("--lora-modules {", "expected {"),
+        ("--lora-modules [{}]", "not in a JSON list"),
+        ("--adapters ''", "needs a path"),
         ("--lora-target-modules q_proj", "all its targets"),
     ],
 )
