@@ -83,6 +83,7 @@ class Limits:
     adapters: int = 0  # LoRA adapters that requests may use
     adapter_slots: int = 0  # how many of them the device holds at once
     drafter: DrafterCosts | None = None  # with none, drafts come from the host
+    recurrent_drafter: bool = False  # whether that has a recurrent state for each slot
 
     @property
     def pool_tokens(self) -> int:

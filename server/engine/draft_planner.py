@@ -3,13 +3,16 @@
 The drafter is lazy: it computes nothing until a choice is to draft, not even the prompt. Then it *catches
 up*, a chunk each step. Its keys and values lie in the target's pages, so the planner notes which pages have
 them, and a choice skips those that it hits in the prefix cache.
+
+A recurrent drafter's state takes only verified tokens, in a step's first pass. Each later pass starts from
+that state, and recomputes the drafts so far. It has no snapshots, so it skips no pages.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 
-from ...gpu.spans import MAX_DRAFTS, PAGE_TOKENS, DrafterCosts, Limits, Span
+from ...gpu.spans import IN_SLOT, MAX_DRAFTS, PAGE_TOKENS, DrafterCosts, Limits, Span
 from .draft_policy import DraftPolicy
 from .request import Choice, ScheduledStep
 
@@ -20,6 +23,7 @@ class DraftPlanner:
         self._budget = limits.tokens_beside_decodes
         self._most_lag = min(MAX_DRAFTS + 1, self._budget)  # more rows than this need a pass of their own
         self._ahead = int(costs.is_layer)  # the drafter's row i reads token i + this
+        self._recurrent = limits.recurrent_drafter
         self._last_read: dict[int, int] = {}  # by each page that it has filled: the token of its last row
 
     def forget(self, spans: Iterable[Span]) -> None:
@@ -37,7 +41,7 @@ class DraftPlanner:
         }
         if not (stops and most):
             return {}
-        for choice, stop in stops.items():
+        for choice, stop in () if self._recurrent else stops.items():
             self._skip_filled_pages(choice, stop - 1)
         lags = {choice: stop - choice.num_drafted for choice, stop in stops.items()}
         choices = sorted(lags, key=lags.__getitem__)
@@ -64,16 +68,21 @@ class DraftPlanner:
             first = stop = span.stop - len(span.drafts) - self._ahead
             passes[0].append(Span(span.slot, choice.num_drafted, first, 1, slack=span.slack))
             for stop, later in enumerate(passes[1 : len(span.drafts)], first + 1):
-                later.append(Span(span.slot, stop - 1, stop, 1, slack=span.slack))
+                drafts = (IN_SLOT,) * (stop - first) * self._recurrent
+                start = first if self._recurrent else stop - 1
+                later.append(Span(span.slot, start, stop, 1, drafts=drafts, slack=span.slack))
             # A layer's later rows read its own hidden states, and are computed again from the target's.
-            choice.num_drafted = first if self._ahead else stop
+            choice.num_drafted = first if self._ahead or self._recurrent else stop
             self._note_filled_pages(choice)
         step.draft_passes += passes
         self.forget(step.spans)
 
     def observe(self, choice: Choice, drafted: int, accepted: int) -> None:
         self._policy.observe(choice.acceptance, drafted, accepted)
-        choice.num_drafted = max(choice.num_drafted - (drafted - accepted), 0)
+        if self._recurrent:  # exactly: the step in flight has moved its state only if it has drafts too
+            choice.num_drafted = min(choice.num_drafted, choice.length)
+        else:
+            choice.num_drafted = max(choice.num_drafted - (drafted - accepted), 0)
 
     def _skip_filled_pages(self, choice: Choice, most: int) -> None:
         """A layer's last row in a page reads the next page's first token, which may have been another's."""

@@ -71,7 +71,8 @@ class Drafter:
             self._pool = device.empty((limits.pages, PAGE_TOKENS, config.hidden), dtype)
             self._hidden = device.empty((limits.step_tokens, config.hidden), np.float32)
             self._one_ahead = upload(device, np.full(limits.slots, -1, np.int32))
-        self._forward_graphs: Graphs = {}  # by whether a layer reads the target's hidden states
+        self._pads = draft.is_layer or config.is_recurrent  # its first pass: see `_forward`
+        self._forward_graphs: Graphs = {}  # by whether it is such a pass
         self._sample_graphs: Graphs = {}  # by whether all the samples are plain
 
     def admit(self, slot: int) -> None:
@@ -103,7 +104,7 @@ class Drafter:
     def capture_graphs(self) -> None:
         limits, own = self._limits, partial(capture, self._device)
         rows = min(limits.step_tokens, limits.graph_rows, VERIFY_ROWS)
-        self._forward_graphs = own(self._forward_padded, sorted({False, self._pool is not None}), rows)
+        self._forward_graphs = own(self._forward_padded, sorted({False, self._pads}), rows)
         self._sample_graphs = own(self._sample, (True, False), min(rows, len(self._samples)))
 
     def drop_graphs(self) -> None:
@@ -113,7 +114,7 @@ class Drafter:
         """The `first` that samples in a step, and any before it, read no drafts."""
         extent, message = self._writer.write(spans, self._decoder.device.attention_work)
         self._device.write(self._buffer[: len(message)], message)
-        first = first and self._pool is not None
+        first = first and self._pads
         # A pass that only catches up may have prefill items, which the graphs lack.
         if extent.samples and (graph := self._forward_graphs.get((first, extent.rows))):
             graph.replay()
@@ -132,7 +133,7 @@ class Drafter:
         self._forward(extent.without_prefill() if extent.decode_items[0] else extent, first)
 
     def _forward(self, extent: Extent, first: bool) -> None:
-        # A layer's first pass starts where its last step's did, and takes as many rows as were accepted.
+        # A padded pass starts where its last step's ended, and takes as many rows as were accepted.
         self._device.rewind(self._batch, self._rejected, padded=first)
         batch = extent.of(self._batch)
         if self._pool is None:

@@ -81,7 +81,8 @@ class StepLoop:
         whole = runner.limits
         limits = replace(limits or whole, recurrent=whole.recurrent, window=whole.window)
         limits = replace(limits, window_pages=limits.window_pages or min(limits.pages, whole.window_pages))
-        limits = replace(limits, drafter=whole.drafter and (limits.drafter or whole.drafter))
+        drafter = whole.drafter and (limits.drafter or whole.drafter)
+        limits = replace(limits, drafter=drafter, recurrent_drafter=whole.recurrent_drafter)
         sizes = astuple(replace(limits, graph_rows=0, drafter=None))  # these do not limit a step
         if any(size and size > most for size, most in zip(sizes, astuple(whole), strict=True)):
             raise ValueError(f"{limits} do not fit in the runner's {whole}")

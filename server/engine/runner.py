@@ -60,6 +60,9 @@ class Runner:
         longrope = decoder.config.attention_blocks[0].rope.kind == "longrope"
         costs = DrafterCosts(draft.is_layer) if draft else None
         self.limits = replace(limits, recurrent=decoder.config.is_recurrent, longrope=longrope, drafter=costs)
+        self.limits = replace(
+            self.limits, recurrent_drafter=bool(draft and draft.decoder.config.is_recurrent)
+        )
         self._device = device = decoder.device
         self._known_tokens = known_tokens
         entries = limits.slots + limits.snapshots

@@ -13,11 +13,12 @@ class FakeDrafter:
         self.passes = []
         self.shared_rows = 0  # the last of a page, found as a choice with another next token had left it
         self._limits, self._ahead = limits, int(limits.drafter.is_layer)
+        self._recurrent, self._states = limits.recurrent_drafter, {}  # by slot: the text that it has taken
         self._pool = [[None] * PAGE_TOKENS for _ in range(limits.pages)]
 
     def run(self, passes, pages, slots, rejected, guess):
         """`guess(slot)` is the draft after a slot's tokens and drafts."""
-        first = True
+        first, pads = True, self._ahead or self._recurrent
         for spans in passes:
             assert 0 < len(spans) == len({span.slot for span in spans})
             assert sum(span.stop - span.start for span in spans) <= self._limits.step_tokens
@@ -25,9 +26,12 @@ class FakeDrafter:
             for span in spans:
                 back, slot = rejected.get(span.slot, 0), slots[span.slot]
                 assert back <= span.slack
-                start, stop = span.start - back * (not (first and self._ahead)), span.stop - back
+                start, stop = span.start - back * (not (first and pads)), span.stop - back
                 self._compute(slot, pages[span.slot], start, stop, first)
-                for position in range(stop, span.stop if first and self._ahead else stop):
+                if self._recurrent:
+                    assert not start or self._states[span.slot] == slot.tokens[:start], "its state is stale"
+                    self._states[span.slot] = (slot.tokens + slot.drafts)[: stop - len(span.drafts)]
+                for position in range(stop, span.stop if first and pads else stop):
                     self._put(pages[span.slot], position, "padding")
                 if span.samples:
                     assert stop + self._ahead == len(slot.tokens + slot.drafts), "it drafts at another place"

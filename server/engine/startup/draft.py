@@ -18,7 +18,7 @@ from .... import NybbleError
 from ....gpu.spans import MAX_DRAFTS
 from ....models.checkpoint.json_file import JsonSettings
 from ....models.checkpoint.source import resolve_model
-from ....models.config import ModelConfig, draft_layer_of, read_config
+from ....models.config import ModelConfig, draft_layer_of, for_images, read_config
 from ....models.sharding import split_model
 from ..ipc.messages import EngineOptions
 
@@ -113,11 +113,8 @@ def _read_draft_config(folder: Path) -> ModelConfig:
     written = JsonSettings.read(folder / "config.json").values
     _refuse_other_drafters(f"{written.get('architectures')} {written.get('model_type')}")
     config = read_config(folder)
-    if config.is_recurrent:
+    if config.vision and not config.vision.dynamic:
         raise NybbleError(
-            "it has a recurrent state, which cannot be rewound past a rejected draft. "
-            "Qwen3.5 has a draft layer of its own: use --speculate mtp in its place"
+            "its image encoder cannot be left out, and a draft reads only text: choose a text model"
         )
-    if config.vision:
-        raise NybbleError("it has an image encoder, and a draft model reads only text: choose a text model")
-    return config
+    return for_images(config, 0)

@@ -182,7 +182,7 @@ def _summary(runner: Runner, options: EngineOptions, plan: MemoryPlan, cache: st
     drafter = "draft model" if options.draft_model else "draft layer"
     drafts = f"; a {drafter} of {gib(plan.ranks[0].draft)}{each}" if plan.ranks[0].draft else ""
     if limits.recurrent:
-        size = gib((limits.slots + limits.snapshots) * decoder.state_bytes)
+        size = gib(plan.ranks[0].states + plan.ranks[0].snapshots)
         states = f"{limits.slots} recurrent states and {limits.snapshots} snapshots ({size}{each}); "
     adapters = ""
     if count := limits.adapters:

@@ -49,6 +49,11 @@ QWEN3_6_35B_A3B = QWEN3_6 | {
     **{"num_experts": 256, "num_experts_per_tok": 8},
     **{"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512},
 }
+QWEN3_5_SMALLEST = QWEN3_6 | {
+    **{"model_type": "qwen3_5_text", "num_hidden_layers": 24, "hidden_size": 1024, "intermediate_size": 3584},
+    **{"num_attention_heads": 8, "num_key_value_heads": 2, "linear_num_value_heads": 16},
+    "tie_word_embeddings": True,
+}
 RTX_4090 = {"STUB_ARCH": "89", "STUB_SMS": "128", "STUB_SHARED": str(99 << 10), "STUB_MIB": "23200"}
 
 
@@ -96,6 +101,14 @@ def test_so_does_one_with_a_draft_model(tmp_path):
         shapes_of(tmp_path / "model", LLAMA_3_8B), f"--draft-model={draft}", "--kv-cache=int8"
     )
     assert "a draft model of 1.4" in log
+
+
+@exhaustive
+def test_so_does_a_hybrid_with_a_hybrid_draft_model(tmp_path, monkeypatch):
+    for name, value in RTX_4090.items():
+        monkeypatch.setenv(name, value)
+    draft = shapes_of(tmp_path / "draft", QWEN3_5_SMALLEST)
+    run_every_kind_of_step(shapes_of(tmp_path / "model", QWEN3_6_27B), f"--draft-model={draft}")
 
 
 @exhaustive

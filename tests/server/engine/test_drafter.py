@@ -11,6 +11,7 @@ from nybble.server.engine.ipc.messages import EngineOptions, Generate
 from nybble.server.engine.loop import StepLoop
 from nybble.server.engine.startup.start import start_runner
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
+from support import oracle
 from support.oracle_draft import draft_logprobs
 from support.ranks import BACKENDS, NUMPY, on_ranks
 from support.speculation import FEW, PIECES, assert_same_answers, requests, run
@@ -141,6 +142,24 @@ def test_a_layers_drafts_are_the_oracles(family, backend, atol, tmp_path):
             for row, (_, _, sample) in zip(wanted, seen[last - 2 : last + 1], strict=True):
                 assert sample["logprob"] == pytest.approx(row[sample["token"]], abs=atol)
                 assert row[sample["token"]] >= row[list(FEW)].max() - 2 * atol
+    assert loop.stats.cache_hits == 64 and 0 < loop.stats.accepted < loop.stats.drafted
+
+
+@pytest.mark.parametrize(
+    ("backend", "atol"),
+    [("numpy", 2e-4), ("cpu", 0.05), pytest.param("emulator", 0.05, marks=pytest.mark.exhaustive)],
+)
+def test_a_recurrent_models_drafts_are_the_oracles(backend, atol, hybrid, tmp_path):
+    """After rejected drafts, which its state must not have taken, and after a hit, which it cannot use."""
+    draft = write_checkpoint(tmp_path, model_type="qwen3_5", seed=3)
+    runner = open_runner(hybrid, backend, draft, draft_tokens=3)
+    loop, seen = loop_of(runner), record_passes(runner)
+    for id, prompt in enumerate([PROMPT[:122], PROMPT[:100]]):
+        run(loop, Generate(id, prompt, 14, GREEDY, logit_bias={5: 30.0, 6: 30.0}))
+        last = max(index for index, (_, depth, _) in enumerate(seen) if depth == 2)
+        wanted = oracle.logprobs(draft, seen[last][0][:-1])[-3:]
+        for row, (_, _, sample) in zip(wanted, seen[last - 2 : last + 1], strict=True):
+            assert sample["logprob"] == pytest.approx(row[sample["token"]], abs=atol)
     assert loop.stats.cache_hits == 64 and 0 < loop.stats.accepted < loop.stats.drafted
 
 

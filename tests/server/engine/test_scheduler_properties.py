@@ -246,6 +246,7 @@ def test_so_it_does_with_a_draft_model_or_layer_whose_every_cell_is_right(seeds=
         kind = [{}, {"recurrent": True}, {"window": WINDOWS[seed // 6 % len(WINDOWS)]}][seed % 3]
         limits, requests, events = make_traffic(random.Random(seed), roomy=False, **kind)
         limits = replace(limits, drafts=[3, 7, 1, 7][seed // 6 % 4], drafter=DrafterCosts(seed % 2 == 1))
+        limits = replace(limits, recurrent_drafter=seed % 4 == 2)
         if seed % 5 == 0 and not limits.recurrent:
             limits = replace(limits, short_prompt=130, longrope=True)
         loop = check_outputs_and_leaks(limits, requests, events)

@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
+from nybble.gpu.spans import Span
 from nybble.tools.convert import convert
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
 from nybble.tools.quantize.job import quantize
 from support import oracle
-from support.draft_layers import DRAFTS, IDS, layer_logprobs, started
+from support.draft_layers import DRAFTS, IDS, layer_logprobs, run, started
 from support.oracle_draft import draft_logprobs
 
 exhaustive = pytest.mark.exhaustive
@@ -43,6 +44,8 @@ def kl(exact, found):
     [
         ("glm4_moe", "awq"),
         ("qwen3_5_moe", "smooth"),
+        ("qwen3_5_moe", "mixed"),
+        pytest.param("deepseek_v3", "mixed", marks=exhaustive),
         pytest.param("qwen3_5_moe", "awq", marks=exhaustive),
         pytest.param("deepseek_v3", "awq", marks=exhaustive),
     ],
@@ -51,7 +54,10 @@ def test_quantize(tmp_path, options, family, method):
     """It loses only by the error in the hidden states, so about as much as the model does."""
     source = write(tmp_path / "model", family)
     quantize(str(source), tmp_path / "out", replace(options, eval_samples=1), method=method)
-    own = kl(*(oracle.logprobs(folder, IDS) for folder in (source, tmp_path / "out")))
+    model, _ = started(tmp_path / "out", speculate="mtp")
+    _, found = run(model, IDS, model.new_states(1, 64), Span(0, 0, len(IDS), len(IDS)))
+    own = kl(oracle.logprobs(source, IDS), found)
+    print(own, divergence(source, tmp_path / "out"))
     assert divergence(source, tmp_path / "out") < 3 * own
 
 

@@ -14,12 +14,15 @@ from click.testing import CliRunner
 from safetensors.numpy import load_file, save_file
 
 from nybble import NybbleError
+from nybble.gpu.sampling import Sampling
+from nybble.gpu.spans import DrafterCosts
 from nybble.models.config import read_config
 from nybble.quant.weights import layerwise
 from nybble.quant.weights.mixed import sensitivity
 from nybble.quant.weights.mixed.units import list_units
 from nybble.quant.weights.stepper import Stepper
-from nybble.server.engine.ipc.messages import EngineOptions
+from nybble.server.engine.ipc.messages import EngineOptions, Generate
+from nybble.server.engine.loop import StepLoop
 from nybble.server.engine.startup.start import start_runner
 from nybble.server.text.tokenizer.tokenizer import Tokenizer
 from nybble.tools.cli import nybble
@@ -28,7 +31,7 @@ from nybble.tools.dev.synthetic.vision import write_vision_checkpoint
 from nybble.tools.quantize import job
 from nybble.tools.quantize.budget import MixedBudget
 from nybble.tools.quantize.job import quantize
-from support import oracle, stored_formats
+from support import oracle, speculation, stored_formats
 from support.scoring import worst_error
 
 exhaustive = pytest.mark.exhaustive
@@ -149,6 +152,14 @@ def test_it_serves_on_two_ranks(made, device, text):
     sizes = "--window-tokens=16", "--windows=1", f"--device={device}"
     result = run("eval", folder, "--reference", plain, "--text", text, "--tp=2", *sizes, "--json")
     assert json.loads(result.stdout)["kl"] < 1e-3, result.output
+
+
+def test_it_drafts_for_itself(made):
+    options = EngineOptions(folder=str(made[0]), draft_model=str(made[0]), device="cpu", session_len=64)
+    runner, _ = start_runner(options)
+    loop = StepLoop(runner, replace(runner.limits, drafter=DrafterCosts(False)))
+    speculation.run(loop, Generate(0, [5, 9, 2], 12, Sampling(temperature=0)))
+    assert loop.stats.accepted == loop.stats.drafted > 5
 
 
 def test_by_default_it_is_no_larger_than_awq_and_more_accurate(model, mix, options, text, tmp_path):

@@ -147,12 +147,11 @@ class MemoryEstimator:
         (model, *drafts), capacity = built, capacities[0]
         while_starting = sum(it.device.used_bytes for it in built) + max(it.starting_bytes for it in built)
         draft = Draft(drafts[0].decoder, drafts[0].formats, drafts[0].is_layer) if drafts else None
-        Runner(
-            model.decoder, limits, capacity.vocab_size, model.formats, draft=draft
-        )  # for what it allocates
+        Runner(model.decoder, limits, capacity.vocab_size, model.formats, draft=draft)  # it allocates
         page_bytes, window_page_bytes = self.page_bytes(kv_bits)
-        kv, state_bytes = limits.kv_bytes(page_bytes, window_page_bytes), model.decoder.state_bytes
-        states, snapshots = (count * state_bytes for count in (limits.slots, limits.snapshots))
+        kv = limits.kv_bytes(page_bytes, window_page_bytes)
+        states = limits.slots * sum(it.decoder.state_bytes for it in built)
+        snapshots = limits.snapshots * model.decoder.state_bytes
         workspace = max(sum(it.device.used_bytes for it in built), while_starting) - kv - states - snapshots
         ranks, memory = self._rank.count if self._rank else 1, self._info.memory_bytes
         overhead = self._info.overhead(capacity, ranks, sum(it.graph_launches for it in built))

@@ -12,6 +12,7 @@ from nybble.server.engine.ipc.messages import EngineOptions
 from nybble.server.engine.startup.draft import with_draft_fetched
 from nybble.tools.compile import _sources
 from nybble.tools.dev.synthetic.decoder import tokenizer, write_checkpoint, write_json
+from nybble.tools.dev.synthetic.vision import write_vision_checkpoint
 from nybble.tools.plan import plan
 from support import oracle
 from support.draft_layers import IDS, run, started
@@ -78,7 +79,6 @@ def test_a_marker_may_be_missing_from_the_draft(model, tmp_path):
         (None, {"draft_tokens": 2}, "--draft-tokens needs --speculate"),
         (None, {"speculate": "ngram", "draft_tokens": 8}, "verifies at most 7"),
         ({}, {"speculate": "mtp"}, "--speculate mtp takes no --draft-model"),
-        ({"model_type": "qwen3_5"}, {}, "--draft-model .*recurrent state.*--speculate mtp"),
         ({"architectures": ["LlamaForCausalLMEagle3"]}, {}, "--draft-model .*a head for Eagle"),
         ({"num_attention_heads": 1}, {"tp": 2}, "--draft-model .*only 1 query heads"),
     ],
@@ -104,6 +104,21 @@ def test_the_plan_counts_it_and_the_advice_names_it(model, tmp_path):
     room = sum(alone[f"{part}_bytes"] for part in ("weights", "workspace", "kv")) + own["weights_bytes"] / 2
     short = planned(model, *sizes, "--draft-model", draft, "--gpu-memory-gib", room / 2**30)
     assert not short["fits"] and "in place of --draft-model" in short["remedies"][-1]
+
+
+def test_a_recurrent_drafts_states_are_planned_with_the_models(tmp_path):
+    folder, sizes = write_checkpoint(tmp_path, model_type="qwen3_5"), ("--max-batch-size=3", "--snapshots=2")
+    (alone,), (both,) = (planned(folder, *sizes, *more)["ranks"] for more in ((), ("--draft-model", folder)))
+    assert both["states_bytes"] == 2 * alone["states_bytes"] > 0
+    assert both["snapshots_bytes"] == alone["snapshots_bytes"] > 0
+
+
+def test_qwens_image_encoder_is_left_out_of_a_draft_and_another_is_refused(tmp_path):
+    folder = write_vision_checkpoint(tmp_path / "qwen", "qwen3_5")
+    target, draft = started(folder, draft_model=fetched(folder, folder).draft_model)
+    assert target.config.vision and not draft.decoder.config.vision
+    with pytest.raises(NybbleError, match=r"--draft-model .*its image encoder cannot be left out"):
+        fetched(folder, write_vision_checkpoint(tmp_path / "other", "internvl_chat"))
 
 
 def test_a_draft_layer_is_planned_without_the_embedding_and_the_head(tmp_path):
