@@ -26,12 +26,13 @@ UNUSED_SCALES = (
 
 
 class Inventory:
-    def __init__(self, folder: Path, names: Names) -> None:
+    def __init__(self, folder: Path, names: Names, *, drafts: bool = False) -> None:
         self.folder = folder
         self._names = names
         self.claimed: list[StoredTensor] = []
         harmless = (*BUFFERS, *UNUSED_SCALES)
-        self._unclaimed = {name: t for name, t in map_tensors(folder).items() if not name.endswith(harmless)}
+        tensors = map_tensors(folder, drafts=drafts)
+        self._unclaimed = {name: t for name, t in tensors.items() if not name.endswith(harmless)}
         bodies = (names.body, *(theirs for theirs, ours in names.respelled.items() if ours == names.body))
         if not any(name.startswith(bodies) for name in self._unclaimed):  # saved from the bare decoder
             self._unclaimed = {

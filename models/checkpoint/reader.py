@@ -52,7 +52,7 @@ class _Checkpoint(ModelWeights):
     def __init__(self, folder: Path, config: ModelConfig) -> None:
         self.config, self._names = config, (names := config.names)
         self.folder = folder
-        self._inventory = inventory = Inventory(folder, names)
+        self._inventory = inventory = Inventory(folder, names, drafts=bool(config.drafts_after))
         self._vectors: dict[str, StoredTensor] = {}  # gains and parameters, by tensor name
         self._linears: dict[str, LinearReader] = {}  # by module name
         self._claimed_counts: dict[str, int] = {}  # of the tensors up to each module's last

@@ -12,7 +12,7 @@ from ... import NybbleError
 from ..config import read_config
 from .model_files import CONFIG_FILES, NAMED_TEMPLATES, OTHER_VOCABULARIES, TOKENIZER_SETTINGS, VOCABULARIES
 from .sentence_transformers import EMBEDDING_FILES
-from .tensor_files import LAYOUTS, STRAYS, chosen_weights, read_index
+from .tensor_files import DRAFT_FILES, LAYOUTS, STRAYS, chosen_weights, read_index
 
 HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\w[\w./-]*))?", re.ASCII)
 SETTINGS_FILES = (*CONFIG_FILES, *EMBEDDING_FILES)
@@ -80,7 +80,7 @@ def download_weights(name: str, folder: Path, cache: str | None) -> bool:
             download(name, sorted(set(read_index(folder / chosen).values())), commit, cache)
         return True
     for single, index, pattern in LAYOUTS:
-        download(name, [single, index], commit, cache)
+        download(name, [single, index, *DRAFT_FILES], commit, cache)
         if (folder / single).exists():
             return True
         if (folder / index).exists():

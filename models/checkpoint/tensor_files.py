@@ -30,6 +30,8 @@ TORCH_INDEX = "pytorch_model.bin.index.json"
 LAYOUTS = ((SINGLE, INDEX, "*.safetensors"), (TORCH_SINGLE, TORCH_INDEX, "pytorch_model*.bin"))
 # Mistral's own layout, LoRA weights, a trainer's state, what `calibrate` saves, and macOS's metadata.
 STRAYS = ("consolidated", "adapter_", "optimizer", "training_args", "calibration.", "._")
+# Where GLM-4.7, compressed-tensors and AutoRound put a draft layer. The index may not list them.
+DRAFT_FILES = ("mtp.safetensors", "model_mtp.safetensors", "model_extra_tensors.safetensors")
 OTHER_FORMATS = (".bin", ".pt", ".pth", ".gguf")
 MAX_HEADER_BYTES = 100_000_000  # the format's limit
 
@@ -40,8 +42,8 @@ class _Entry(msgspec.Struct):
     data_offsets: tuple[int, int]
 
 
-def map_tensors(folder: Path) -> dict[str, StoredTensor]:
-    """Every tensor of the checkpoint, by name. Only the headers are read."""
+def map_tensors(folder: Path, *, drafts: bool = False) -> dict[str, StoredTensor]:
+    """Every tensor of the checkpoint, by name, and with `drafts` those of DRAFT_FILES. Only headers are read."""
     files, index = _find_files(folder)
     tensors: dict[str, StoredTensor] = {}
     for file in files:
@@ -50,6 +52,9 @@ def map_tensors(folder: Path) -> dict[str, StoredTensor]:
                 raise NybbleError(f"{tensor.name} is in both {tensors[tensor.name].path} and {tensor.path}")
             if tensor.name not in tensors or index[tensor.name] == file:
                 tensors[tensor.name] = tensor
+    for file in DRAFT_FILES if drafts else ():
+        if file not in files and (folder / file).exists():
+            tensors = {tensor.name: tensor for tensor in map_file(folder / file)} | tensors
     return tensors
 
 

@@ -94,9 +94,8 @@ def write_the_rest(
 
 def skipped_tensors(source: Path, config: ModelConfig) -> dict[str, NDArray[Any]]:
     """Those that we do not serve and others may, such as a draft layer's."""
-    found = {
-        name: each for name, each in map_tensors(source).items() if name.startswith(config.names.skipped)
-    }
+    tensors = map_tensors(source, drafts=True)
+    found = {name: each for name, each in tensors.items() if name.startswith(config.names.skipped)}
     for name, tensor in found.items():
         if tensor.dtype not in FLOATS:
             raise NybbleError(f"{name} is {tensor.dtype}: give the model in 16 or 32 bits")

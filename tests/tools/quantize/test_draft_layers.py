@@ -1,12 +1,17 @@
 """A quantized or converted copy keeps the draft layer, and still gives it the inputs that it was made for."""
 
+import shutil
 from dataclasses import replace
 
 import numpy as np
 import pytest
 from click.testing import CliRunner
+from safetensors.numpy import save_file
 
 from nybble.gpu.spans import Span
+from nybble.models.checkpoint.tensor_files import map_tensors
+from nybble.models.config import read_config
+from nybble.quant.weights.checkpoint import skipped_tensors
 from nybble.tools.convert import convert
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
 from nybble.tools.quantize.job import quantize
@@ -57,8 +62,22 @@ def test_quantize(tmp_path, options, family, method):
     model, _ = started(tmp_path / "out", speculate="mtp")
     _, found = run(model, IDS, model.new_states(1, 64), Span(0, 0, len(IDS), len(IDS)))
     own = kl(oracle.logprobs(source, IDS), found)
-    print(own, divergence(source, tmp_path / "out"))
     assert divergence(source, tmp_path / "out") < 3 * own
+    names, before, after = read_config(source).names, map_tensors(source), map_tensors(tmp_path / "out")
+    for name in [name for name in before if name.startswith((*names.skipped, names.final_norm))]:
+        assert np.array_equal(before[name].array(), after[name].array()), name
+
+
+@pytest.mark.parametrize(("family", "file"), [("glm4_moe", "mtp"), ("qwen3_5_moe", "model_extra_tensors")])
+def test_a_layer_in_a_file_that_is_not_listed_is_served_and_kept(tmp_path, family, file):
+    whole = write(tmp_path / "whole", family)
+    source, skipped = shutil.copytree(whole, tmp_path / "model"), read_config(whole).names.skipped
+    tensors = {name: tensor.array() for name, tensor in map_tensors(whole).items()}
+    own = {name: tensors.pop(name) for name in list(tensors) if name.startswith(skipped)}
+    save_file(tensors, source / "model.safetensors")
+    save_file(own, source / f"{file}.safetensors")
+    assert abs(divergence(whole, source)) < 1e-5
+    assert skipped_tensors(source, read_config(source)).keys() == own.keys()
 
 
 def test_convert(tmp_path):
