@@ -33,14 +33,15 @@ DEVICE float penalised(float logit, u32 seen, const Settings& settings) {
 }
 
 // Apply the request's logit biases, bans and grammar mask to the slice, and find this thread's best again. Few rows
-// need it, so it is kept out of the usual pass.
+// need it, so it is kept out of the usual pass. A draft model may lack a token that the request names.
 DEVICE Candidate constrain(float* scores, int known, const Bias& bias, int biases, int banned, const int* mask) {
+  const auto is_own = [&](int token) { return token / SLICE == blockIdx.x && token < known; };
   __syncthreads();
   for (int i = threadIdx.x; i < biases; i += THREADS)
-    if (const int token = bias.tokens[i]; token / SLICE == blockIdx.x) scores[token] += bias.values[i];
+    if (const int token = bias.tokens[i]; is_own(token)) scores[token] += bias.values[i];
   __syncthreads();
   for (int i = threadIdx.x; i < banned; i += THREADS)
-    if (const int token = bias.banned[i]; token / SLICE == blockIdx.x) scores[token] = -infinity();
+    if (const int token = bias.banned[i]; is_own(token)) scores[token] = -infinity();
   __syncthreads();
   Candidate best = no_candidate();
   for_slice(known, [&](int token) {

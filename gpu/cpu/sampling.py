@@ -38,7 +38,10 @@ def sample_row(
     bias: Any = None,
     mask: NDArray[np.int32] | None = None,
 ) -> None:
-    """Fill one SAMPLE with the token that follows `position` in a slot's `tokens`."""
+    """Fill one SAMPLE with the token that follows `position` in a slot's `tokens`.
+
+    Those and the bias may name tokens past the logits, if these are a draft model's.
+    """
     best = int(logits.argmax())  # which takes a NaN for the greatest
     answered = position + 1 - int(settings["prompt_len"])
     if not (math.isfinite(logits[best]) and math.isfinite(logits.min())):
@@ -73,9 +76,10 @@ def _penalised(logits: Floats, settings: Any, tokens: NDArray[np.int32]) -> Floa
     repetition, presence, frequency = (settings[f"{kind}_penalty"] for kind in kinds)
     if (repetition, presence, frequency) == (1, 0, 0):
         return logits
-    scores = logits.copy()
+    scores, answer = logits.copy(), tokens[settings["prompt_len"] :]
+    tokens, answer = tokens[tokens < len(logits)], answer[answer < len(logits)]
     scores[tokens] = np.where(logits[tokens] > 0, logits[tokens] / repetition, logits[tokens] * repetition)
-    answered, times = np.unique(tokens[settings["prompt_len"] :], return_counts=True)
+    answered, times = np.unique(answer, return_counts=True)
     scores[answered] -= presence + frequency * times.astype(np.float32)
     return np.clip(scores, -1e30, 1e30)
 
@@ -85,9 +89,9 @@ def _constrained(
 ) -> Floats:
     biases, banned = settings["biases"], settings["banned"] if answered < settings["min_tokens"] else 0
     if biases or banned:
-        scores = scores.copy()
-        scores[bias["tokens"][:biases]] += bias["values"][:biases]
-        scores[bias["banned"][:banned]] = -np.inf
+        scores, added, held_back = scores.copy(), bias["tokens"][:biases], bias["banned"][:banned]
+        scores[added[added < len(scores)]] += bias["values"][:biases][added < len(scores)]
+        scores[held_back[held_back < len(scores)]] = -np.inf
     if mask is None:
         return scores
     allowed = np.unpackbits(mask.view(np.uint8), count=len(scores), bitorder="little")

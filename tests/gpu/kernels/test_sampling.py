@@ -288,6 +288,17 @@ def test_a_ban_beats_any_bias_until_the_answer_is_long_enough(kind):
 
 
 @every_sampler
+def test_tokens_that_a_draft_model_lacks_are_ignored_and_reach_no_other_row(kind):
+    logits = random_logits(12)
+    logits[[5, 6]] = 20, 19
+    beyond = VOCAB + 1 + 5  # in the last slice. In memory, it is the next row's best token.
+    biases = [Bias({beyond: -50, beyond + 1: 50, 6: 2}, (beyond,), 9), NO_BIAS] * 2
+    samplings = [Sampling(1.1, 0.1, 0.1, temperature=0.01)] * 4
+    samples, _ = sample(kind, logits, samplings, history=[beyond] * 3, biases=biases)
+    assert samples["token"].tolist() == [6, 5, 6, 5]
+
+
+@every_sampler
 def test_a_row_with_no_token_left_fails_alone_and_a_prompt_ignores_its_mask(kind):
     logits, samplings = (
         random_logits(13),
