@@ -1,9 +1,15 @@
-"""Times steps and draft passes at start-up, for draft_policy.py. All ranks make the same launches."""
+"""Times steps and draft passes at start-up, for draft_policy.py. All ranks make the same launches.
+
+The costs hold for the server's life, so a busy moment must not set them. A round times every size, the
+fastest time of each counts, and rounds go on until a second time has confirmed each of those.
+"""
 
 from __future__ import annotations
 
+import logging
 import math
 import time
+from collections import defaultdict
 from collections.abc import Callable
 
 import numpy as np
@@ -12,8 +18,11 @@ from ...gpu.sampling import Sampling
 from ...gpu.spans import IN_SLOT, PAGE_TOKENS, VERIFY_ROWS, DrafterCosts, Span
 from .runner import Runner
 
+log = logging.getLogger(__name__)
+
 SIZES = (1, 2, 4, 6, 8, 16, 32, VERIFY_ROWS)
-ROUNDS = 3  # over all the sizes, so that a busy moment spoils only one time of each. The fastest counts.
+MIN_ROUNDS, MAX_ROUNDS, MAX_MICROS = 3, 12, 10e6  # the time limits only the further rounds
+CONFIRMS = 1.1  # a time within this factor of the fastest
 BOUND_BY_ARITHMETIC = 2  # once a step costs so many of one row, a larger one costs in proportion
 
 
@@ -22,12 +31,14 @@ def measure_costs(runner: Runner, on_all_ranks: Callable[[bool], bool]) -> Draft
     limits, device, verifier = runner.limits, runner.decoder.device, runner.verifier
     assert limits.drafter
     assert verifier
+    assert runner.draft
     length = min(PAGE_TOKENS, limits.session_len - 1, limits.step_tokens)
     each = min(1 + limits.drafts, length)  # rows in a span
     most = min(limits.slots * each, limits.step_tokens, limits.step_samples)
     rng = np.random.default_rng(0)  # tokens that differ, to reach a mixture's many experts
+    vocab = min(runner.decoder.config.vocab_size, runner.draft.decoder.config.vocab_size)
     for slot in range(min(limits.slots, VERIFY_ROWS)):
-        tokens = rng.integers(runner.decoder.config.vocab_size, size=length + 1).tolist()
+        tokens = rng.integers(vocab, size=length + 1).tolist()
         runner.admit(slot, tokens, len(tokens), (), Sampling(temperature=0))
 
     def step(spans: list[Span]) -> None:
@@ -37,21 +48,30 @@ def measure_costs(runner: Runner, on_all_ranks: Callable[[bool], bool]) -> Draft
         runner.run_drafter([spans], ())
         device.read(verifier.rejected)  # to wait
 
-    steps, passes, catch_up = dict[int, float](), dict[int, float](), math.inf
-    for _ in range(ROUNDS):
+    steps, passes, catch_ups = defaultdict[int, list[float]](list), defaultdict[int, list[float]](list), []
+    for rounds in range(1, MAX_ROUNDS + 1):
+        sizes = []  # the round may end before sizes that an earlier, busier one reached
         for size in sorted({min(size, most) for size in SIZES}):
-            lengths = [min(each, size - first) for first in range(0, size, each)]
-            spans = [
-                Span(slot, 0, n, n, (slot % limits.pages,), (IN_SLOT,) * (n - 1))
-                for slot, n in enumerate(lengths)
-            ]
-            steps[size] = min(steps.get(size, math.inf), _micros(step, spans))
-            spans = [Span(slot, 0, n, n) for slot, n in enumerate(lengths)]
-            passes[size] = min(passes.get(size, math.inf), _micros(draft, spans))
-            if on_all_ranks(steps[size] > BOUND_BY_ARITHMETIC * min(steps.values())):
+            sizes.append(size)
+            lengths = list(enumerate(min(each, size - first) for first in range(0, size, each)))
+            spans = [Span(slot, 0, n, n, (slot % limits.pages,), (IN_SLOT,) * (n - 1)) for slot, n in lengths]
+            steps[size].append(_micros(step, spans))
+            passes[size].append(_micros(draft, [Span(slot, 0, n, n) for slot, n in lengths]))
+            if on_all_ranks(min(steps[size]) > BOUND_BY_ARITHMETIC * min(map(min, steps.values()))):
                 break
-        catch_up = min(catch_up, _micros(draft, [Span(0, 0, length, 0)]))
-    return DrafterCosts(limits.drafter.is_layer, _table(steps), _table(passes), math.ceil(catch_up / length))
+        catch_ups.append(_micros(draft, [Span(0, 0, length, 0)]))
+        confirmed = on_all_ranks(all(_confirmed(steps[size]) and _confirmed(passes[size]) for size in sizes))
+        spent = sum(map(sum, (*steps.values(), *passes.values(), catch_ups)))
+        if rounds >= MIN_ROUNDS and (confirmed or on_all_ranks(spent > MAX_MICROS)):
+            break
+    if not confirmed:
+        log.info("The machine was busy while drafts were timed, so steps may have too many or too few.")
+    step_micros, pass_micros = (_table({size: min(it[size]) for size in sizes}) for it in (steps, passes))
+    return DrafterCosts(limits.drafter.is_layer, step_micros, pass_micros, math.ceil(min(catch_ups) / length))
+
+
+def _confirmed(times: list[float]) -> bool:
+    return sum(each <= CONFIRMS * min(times) for each in times) > 1
 
 
 def _micros(run: Callable[[list[Span]], None], spans: list[Span]) -> float:

@@ -37,7 +37,7 @@ class DraftPlanner:
         stops = {  # of the rows that lead to each one's first draft
             choice: span.stop - self._ahead
             for span, choice in zip(step.spans, step.choices, strict=True)
-            if span.stop > choice.prompt_len
+            if choice.prompt_len < span.stop < choice.table_stop - 1  # or it has no room for a draft
         }
         if not (stops and most):
             return {}

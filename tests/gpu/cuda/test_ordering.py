@@ -48,7 +48,7 @@ LAYER = {
     "lora_expand",
 }
 # What each kernel may read before its wait. No kernel writes these, but for `pages` and
-# `assignments`, which give only hints.
+# `assignments`, which give only hints, and the items, which rewind.cu moves before a step's first kernel.
 EARLY = {
     "gemv": {"weights"},
     "gemm": {"weights"},

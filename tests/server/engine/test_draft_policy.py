@@ -60,6 +60,14 @@ def test_drafts_follow_the_load_and_an_idle_drafter_computes_nothing(costs, requ
     assert loop.stats.drafted > 10 * requests if drafts else runner.drafter.rows <= 4  # the first probe
 
 
+def test_the_drafter_reads_no_prompt_whose_answer_is_too_short_for_a_draft():
+    runner, loop = start(GPU, right_at(1))
+    drain(loop, Generate(0, PROMPT[:40], 3))
+    assert not runner.drafter.rows
+    drain(loop, Generate(1, PROMPT[:40], 4))
+    assert loop.stats.accepted == 1
+
+
 @pytest.mark.parametrize("is_layer", [False, True])
 def test_probes_find_that_drafts_have_become_good_and_the_drafter_catches_up(is_layer):
     runner, loop = start(GPU._replace(is_layer=is_layer), lambda position: position < 300)

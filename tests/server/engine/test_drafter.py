@@ -7,6 +7,7 @@ import pytest
 
 from nybble.gpu.sampling import Sampling
 from nybble.gpu.spans import VERIFY_ROWS, DrafterCosts
+from nybble.server.engine import draft_costs
 from nybble.server.engine.ipc.messages import EngineOptions, Generate
 from nybble.server.engine.loop import StepLoop
 from nybble.server.engine.startup.start import start_runner
@@ -54,6 +55,15 @@ def test_biases_bans_penalties_and_a_grammar_come_out_the_same_across_preemption
     runner = open_runner(model, "numpy", other, draft_tokens=3)
     _, loop = assert_same_answers(runner, requests(70), 1e-4, pages=5, drafter=free(runner))
     assert loop.preemptions
+
+
+def test_a_request_may_name_tokens_that_the_draft_model_lacks(model, tmp_path):
+    runner = open_runner(model, "numpy", write_checkpoint(tmp_path, vocab_size=192, num_hidden_layers=1))
+    asked = Generate(
+        0, [5, 310] * 4, 20, Sampling(1.1, 0.1, 0.1), {311}, min_tokens=20, logit_bias={5: 30, 312: 30}
+    )
+    plain, _ = assert_same_answers(runner, [asked], 1e-4, drafter=free(runner))
+    assert 312 in [token.id for token in plain[0][0]]
 
 
 def test_on_the_cpus_kernels_no_bit_changes(model, other, hybrid):
@@ -174,3 +184,21 @@ def test_costs_are_measured_at_start_up_and_grow_with_the_rows(model, other):
     assert costs != DrafterCosts(False) and not costs.is_layer
     for table in (costs.step_micros, costs.pass_micros):
         assert len(table) == VERIFY_ROWS + 1 and table[0] > 0 and list(table) == sorted(table)
+
+
+@pytest.mark.parametrize(("busy_rounds", "rounds"), [(0, 3), (4, 6), (99, draft_costs.MAX_ROUNDS)])
+def test_costs_are_timed_again_until_they_repeat(busy_rounds, rounds, model, other, monkeypatch, caplog):
+    done = []  # a round ends with a pass that has no samples
+
+    def micros(run, spans):
+        quiet = {"step": 1000, "draft": 100}[run.__name__] + sum(span.samples for span in spans)
+        noise = 5000 * 1.2 ** len(done) * (len(done) < busy_rounds)
+        done.extend(span for span in spans if not span.samples)
+        return quiet + noise
+
+    monkeypatch.setattr(draft_costs, "_micros", micros)
+    with caplog.at_level("INFO"):
+        costs = open_runner(model, "numpy", other).limits.drafter
+    assert len(done) == rounds
+    assert ("was busy" in caplog.text) == (busy_rounds > rounds)
+    assert busy_rounds > rounds or (costs.step_micros[8], costs.pass_micros[1]) == (1008, 101)

@@ -249,8 +249,11 @@ def test_so_it_does_with_a_draft_model_or_layer_whose_every_cell_is_right(seeds=
         limits = replace(limits, recurrent_drafter=seed % 4 == 2)
         if seed % 5 == 0 and not limits.recurrent:
             limits = replace(limits, short_prompt=130, longrope=True)
+        if seed % 4 < 2:
+            limits, requests, events = with_adapters(random.Random(seed), limits, requests, events)
         loop = check_outputs_and_leaks(limits, requests, events)
         runner = loop._runner
+        seen["swapped adapters"] += loop.stats.adapter_swaps > 0 < loop.stats.accepted
         seen["guessed"] += 0 < loop.stats.accepted < loop.stats.drafted
         seen["preempted"] += loop.preemptions > 0 and loop.stats.accepted > 0
         seen["caught up"] += any(not spans[0].samples for spans in runner.drafter.passes)
