@@ -13,6 +13,7 @@ When LoRA adapters outnumber their slots, adapter_slots.py says which requests m
 
 from __future__ import annotations
 
+import heapq
 import itertools
 from bisect import bisect_left, insort
 from collections import Counter, OrderedDict, defaultdict
@@ -215,6 +216,17 @@ class FairQueue:
             queue.remove(request)
             if not queue.by_turn:
                 del self._queues[request.caller]
+
+
+def ration_masks(decodes: list[Choice], limit: int) -> list[Choice]:
+    """Keep at most `limit` of those with a grammar: the longest skipped, for their request's size."""
+    if len(masked := [choice for choice in decodes if choice.request.has_grammar]) <= limit:
+        return decodes
+    for choice in masked:
+        choice.skipped_steps += 1
+    for choice in heapq.nlargest(limit, masked, key=lambda each: each.skipped_steps / each.request.running):
+        choice.skipped_steps = 0
+    return [choice for choice in decodes if not choice.skipped_steps]
 
 
 def _least_loaded_first(items: Iterable[_Item], load: Callable[[_Item], int]) -> Iterator[_Item]:

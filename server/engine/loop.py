@@ -15,9 +15,10 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from ...gpu.sampling import NO_BIAS, NOT_FINITE, Bias, Masks, Sampling
+from ...gpu.sampling import NO_BIAS, Bias, Masks, Sampling
 from ...gpu.spans import Limits, Span
 from .draft_scheduler import with_drafts
+from .embeddings import commit_embeddings
 from .ipc.messages import Generate, ImageTile, Output, Stats, Token, TokenBytes
 from .matchers import GrammarMatchers
 from .request import ScheduledStep, SlottedAdapter
@@ -197,7 +198,7 @@ class StepLoop:
             return
         (step, pending), self._in_flight = self._in_flight, None
         if step.embeds:
-            outputs = self._commit_embeddings(step, pending.result())
+            outputs = commit_embeddings(self._scheduler, step, pending.result())
         else:
             outputs = self._scheduler.commit(step, _read_samples(step, pending.result()))
         self.steps += 1
@@ -211,20 +212,6 @@ class StepLoop:
         self._outputs += (
             [each for each in outputs if failed.get(each.id, each) is each] if failed else outputs
         )
-
-    def _commit_embeddings(self, step: ScheduledStep, rows: NDArray[np.float32]) -> list[Output]:
-        """To the scheduler, each is an answer of one token."""
-        ending = (choice for span, choice in zip(step.spans, step.choices, strict=True) if span.samples)
-        row_of = {(choice.request.id, choice.index): row for choice, row in zip(ending, rows, strict=True)}
-        samples = tuple(Token(0 if np.isfinite(row).all() else NOT_FINITE, 0.0) for row in rows)
-
-        def with_embedding(output: Output) -> Output:
-            embedding = row_of[output.id, output.choice].tobytes()
-            return msgspec.structs.replace(output, tokens=(), finish="stop", embedding=embedding)
-
-        return [
-            each if each.error else with_embedding(each) for each in self._scheduler.commit(step, samples)
-        ]
 
     def _annotate(self, output: Output) -> Output:
         """Add what the scheduler does not know: the time in the queue, and where the grammar ends."""

@@ -103,11 +103,7 @@ class Runner:
         if draft and self.verifier:
             shared = self._tables, tokens[1:].reshape(*shape), self.verifier.rejected
             self._drafter = Drafter(device, draft, limits, known_tokens, *shared)
-        self._to_sample = (
-            0,
-            True,
-            False,
-        )  # the last `forward`'s samples, if all are plain, if any is a draft
+        self._to_sample = 0, True, False  # the last `forward`'s samples, if all are plain, if it has drafts
         self._forward_graphs: Graphs = {}  # by whether the step has prefill items, and its rows
         self._adapted_graphs: Graphs = {}  # the same, for steps in which some row has a LoRA adapter
         self._sample_graphs: Graphs = {}  # by whether all its samples are plain, and their number

@@ -24,7 +24,6 @@ runs of positions of one choice (a sequence). A decode is a span of length one. 
 
 from __future__ import annotations
 
-import heapq
 from itertools import islice
 
 from msgspec.structs import replace
@@ -32,7 +31,7 @@ from msgspec.structs import replace
 from ...gpu.spans import PAGE_TOKENS, Limits, Span, pages_for
 from .chunks import chunk_stop, encode_ahead, new_tiles, tile_budget, tile_cost
 from .draft_scheduler import DraftScheduler
-from .fair_queue import FairQueue
+from .fair_queue import FairQueue, ration_masks
 from .ipc.messages import Generate, Output, Stats, Token, tiles_in
 from .kv_manager import KvManager
 from .request import NOT_FINITE_ERROR, Choice, EngineRequest, ScheduledStep, SlotAdmission, validation_error
@@ -134,7 +133,7 @@ class Scheduler:
                 decodes.append(choice)
         tokens = limits.tokens_beside_decodes if decodes else limits.step_tokens
         step = ScheduledStep(tokens, limits.step_samples, tile_budget(tokens))
-        for choice in decodes if max_masks is None else _ration_masks(decodes, max_masks):
+        for choice in decodes if max_masks is None else ration_masks(decodes, max_masks):
             if choice.num_to_recompute < step.tokens_left:  # only recomputed drafts can use the budget up
                 self._add_span(choice, step, choice.num_computed + 1, 1)
         if prefilling and step.tokens_left:
@@ -297,14 +296,3 @@ class Scheduler:
             self.kv.release(choice)
             self._free_slots.append(choice.slot)
         self._queue.remove(choice)
-
-
-def _ration_masks(decodes: list[Choice], limit: int) -> list[Choice]:
-    """Keep at most `limit` of those with a grammar: the longest skipped, for their request's size."""
-    if len(masked := [choice for choice in decodes if choice.request.has_grammar]) <= limit:
-        return decodes
-    for choice in masked:
-        choice.skipped_steps += 1
-    for choice in heapq.nlargest(limit, masked, key=lambda each: each.skipped_steps / each.request.running):
-        choice.skipped_steps = 0
-    return [choice for choice in decodes if not choice.skipped_steps]

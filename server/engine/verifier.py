@@ -20,9 +20,7 @@ from ...gpu.tables import Tables
 from ...models.decoder import Decoder
 from .graphs import Graphs, capture
 
-Sample = Callable[
-    [int, bool], None
-]  # enqueues the head and the sampler, for so many samples, all plain or not
+Sample = Callable[[int, bool], None]  # enqueues the head and the sampler: so many samples, all plain or not
 
 
 class Verifier:
