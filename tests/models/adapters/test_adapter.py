@@ -10,6 +10,7 @@ from nybble import NybbleError
 from nybble.models.adapters.adapter import open_adapter
 from nybble.models.adapters.source import base_of, resolve_adapter
 from nybble.models.checkpoint.methods import rules
+from nybble.models.checkpoint.model_files import TOKENIZER_SETTINGS
 from nybble.models.config import read_config
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
 from support import torch_saving
@@ -160,7 +161,7 @@ def test_a_hub_adapter_is_checked_before_its_weights_are_fetched(base, tmp_path,
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot)
     assert resolve_adapter("owner/pirate@v2") == folder == resolve_adapter(str(folder / CONFIG))
-    assert asked == [("owner/pirate", "v2", CONFIG), ("owner/pirate", "abc", WEIGHTS)]
+    assert asked == [("owner/pirate", "v2", CONFIG, *TOKENIZER_SETTINGS), ("owner/pirate", "abc", WEIGHTS)]
     assert base_of(folder) == "owner/base"
     write_adapter(folder, base, use_dora=True)
     with pytest.raises(NybbleError, match="DoRA"):
