@@ -248,7 +248,7 @@ class Device(Protocol):
         """out = epilogue(sums + scale * B A x), by each row's own adapter. A row may have none.
 
         It follows the matmul that left `sums`, with any bias, in the order of the device's own matrix.
-        For a FLOAT or a PARTIAL, `sums` is `out`.
+        Nothing may come between them, as on a card they overlap. For a FLOAT or a PARTIAL, `sums` is `out`.
         """
 
     def mix_experts(

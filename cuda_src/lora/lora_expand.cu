@@ -71,15 +71,17 @@ struct Strips {
 
   // Ranks 4t to 4t + 3 of a chunk, for each strip's pair of columns.
   DEVICE void fetch(u32 (&words)[2][4], const half* b, int row_length, int chunk) const {
+    const half* first = b + size_t(chunk * CHUNK_RANKS + lane_id() % 4 * 4) * row_length;
+    if (gated) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const half* row = b + size_t(chunk * CHUNK_RANKS + lane_id() % 4 * 4 + i) * row_length;
-      if (gated) {
+      for (int i = 0; i < 4; ++i)
 #pragma unroll
         for (int s = 0; s < 2; ++s)
-          if (chunk < chunks[s]) words[s][i] = *reinterpret_cast<const u32*>(row + b_column[s]);
-      } else if (chunk < chunks[0]) {
-        const uint2 both = *reinterpret_cast<const uint2*>(row + b_column[0]);
+          if (chunk < chunks[s]) words[s][i] = *reinterpret_cast<const u32*>(first + i * row_length + b_column[s]);
+    } else if (chunk < chunks[0]) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const uint2 both = *reinterpret_cast<const uint2*>(first + i * row_length + b_column[0]);
         words[0][i] = both.x, words[1][i] = both.y;
       }
     }
@@ -89,11 +91,10 @@ struct Strips {
   DEVICE float4 reordered(float4 v) const { return gated ? float4{v.x, v.z, v.y, v.w} : v; }
 };
 
-// values[2j + e] is row 8j + 2t + e, in the order of the strips.
-using Values = float4[2 * ROW_TILES];
+// values[2j + e] is row 8j + 2t + e.
 DEVICE int row_of(int index) { return index / 2 * 8 + lane_id() % 4 * 2 + index % 2; }
 
-// values += B shrunk. `words` has the first chunk's weights, and each chunk fetches the next one's.
+// values += B shrunk, in the order of the strips. `words` has the first chunk's weights, and each fetches the next's.
 DEVICE void multiply(Values& values, u32 (&words)[2][4], const Strips& strips, const half* b, int row_length,
                      const RankChunk* chunks, int rows) {
 #pragma unroll 1
@@ -128,7 +129,7 @@ RESIDENT_KERNEL(THREADS, 2) lora_expand(const float4* shrunk, int shrink_blocks,
                                         int width1, int width2, int width3, const Segment* segments, const int* order,
                                         const float* sums, int outputs, int epilogue, void* out) {
   extern __shared__ __align__(16) RankChunk chunks[];
-  __shared__ int rows[SEGMENT_ROWS];
+  __shared__ u32 rows[SEGMENT_ROWS];
   const SegmentShare share = SegmentShare::of(segments, factors, parts);
   const Runs columns = Runs::of(width0, width1, width2, width3);
   const Runs b_columns = padded_columns(width0, width1, width2, width3);
@@ -152,12 +153,12 @@ RESIDENT_KERNEL(THREADS, 2) lora_expand(const float4* shrunk, int shrink_blocks,
   Values values = {};
   const auto for_own_rows = [&](auto use) {
 #pragma unroll
-    for (int i = 0; i < 2 * ROW_TILES; ++i)
-      if (row_of(i) < count && strips.quad.count > 0)
-        use(values[i], size_t(rows[row_of(i)]) * outputs + strips.quad.column);
+    for (int i = 0; i < 2 * ROW_TILES; ++i) {
+      if (row_of(i) >= count) break;
+      use(i, size_t(rows[row_of(i)]) * u32(outputs) + u32(strips.quad.column));
+    }
   };
-  const auto load = [&](float4& value, size_t index) { value = strips.quad.load(sums + index); };
-  if (unit < stop) for_own_rows(load);
+  if (unit < stop) strips.quad.load(values, sums, for_own_rows);
 
   const int shrink_share = shrink_blocks / share.segment.total;
   const int first_part = gated ? 0 : b_columns.part_at(first * WARP_COLUMNS);
@@ -172,10 +173,12 @@ RESIDENT_KERNEL(THREADS, 2) lora_expand(const float4* shrunk, int shrink_blocks,
 #pragma unroll
     for (float4& value : values) value = strips.reordered(value);
     multiply(values, words, strips, b, b_columns.total, chunks, count);
-    for_own_rows([&](float4 value, size_t at) { strips.quad.finish(epilogue, out, at, strips.reordered(value)); });
+#pragma unroll
+    for (float4& value : values) value = strips.reordered(value);
+    strips.quad.finish(values, epilogue, out, for_own_rows);
     if ((unit += WARPS) >= stop) break;
     strips = Strips::of(unit, gated, columns, b_columns, share.chunks, outputs);
     strips.fetch(words, b, b_columns.total, 0);
-    for_own_rows(load);
+    strips.quad.load(values, sums, for_own_rows);
   }
 }

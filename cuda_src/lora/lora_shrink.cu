@@ -10,11 +10,12 @@
 // Work:    as segments.cuh says, with at most `max_blocks` to a segment. A block's warps take turns of 32 inputs, and
 //          add up in warp order. Fragments come straight from memory: lane t of a quad has inputs 8t to 8t + 7 of
 //          both operands, which serve two mmas.
-// Overlap: it follows the base matmul, which reads the same x. That lets it start only after its own wait, so x is
-//          complete, and all but the last stores run behind the matmul's end. x is read from L2, since L1 may be stale.
-//          It lets the expand start at once, to read its tables and weights: the expand's wait covers ours.
-// Needs:   inputs % 8 == 0, a block for each group of each segment, and that the kernel before does not write x.
-//          Reference: gpu/cpu/lora.py.
+// Overlap: all of its work comes before its wait, beside the end of the base matmul. The matmul lets it start only
+//          after its own wait, so every earlier kernel has ended and flushed its writes: x is complete, and the last
+//          expand has read `shrunk`. x is read from L2, since L1 may be stale. It lets the expand start at once, to
+//          read its tables and weights, and waits only so that the expand's wait covers the matmul.
+// Needs:   inputs % 8 == 0, a block for each group of each segment, and that the kernel before neither writes x nor
+//          is an expand. Reference: gpu/cpu/lora.py.
 #include "common/norm.cuh"
 #include "lora/segments.cuh"
 
@@ -109,6 +110,7 @@ RESIDENT_KERNEL(THREADS, 3) lora_shrink(const half* x, const float* residual, co
   __shared__ float norm_scales[SEGMENT_ROWS], scales[GROUP_CHUNKS];
   __shared__ __align__(16) float warp_sums[WARPS][SEGMENT_ROWS][GROUP_RANKS + 4];  // the spare four spread the banks
   let_next_start();
+  prefetch(factors);  // of the first few slots, while the segment that names ours is read
   const SegmentShare share = SegmentShare::of(segments, factors, parts);
   const int slot = share.segment.slot, count = share.segment.rows;
   const int splits = splits_of(min(share.blocks, max_blocks), share.chunks.total, inputs);
@@ -155,7 +157,6 @@ RESIDENT_KERNEL(THREADS, 3) lora_shrink(const half* x, const float* residual, co
     __syncthreads();
   }
 
-  wait_for_inputs();
 #pragma unroll 1
   for (int i = threadIdx.x; i < count * 4 * chunks; i += THREADS) {
     const int row = i / (4 * chunks), quad = i % (4 * chunks);
@@ -164,4 +165,5 @@ RESIDENT_KERNEL(THREADS, 3) lora_shrink(const half* x, const float* residual, co
     for (int warp = 0; warp < WARPS; ++warp) sum = sum + reinterpret_cast<const float4*>(warp_sums[warp][row])[quad];
     reinterpret_cast<Shrunk*>(shrunk)[blockIdx.x].at[row][quad] = sum * scales[quad / 4];
   }
+  wait_for_inputs();
 }

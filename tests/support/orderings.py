@@ -50,18 +50,25 @@ def fence_faults(code: Code) -> list[str]:
     ]
 
 
-def overlap_faults(code: Code, arch: int, parameters: Sequence[Parameter], constant: Sources) -> list[str]:
-    """Every thread waits. Until then it neither stores nor signals, and reads only through `constant`."""
+def overlap_faults(
+    code: Code, arch: int, parameters: Sequence[Parameter], constant: Sources, settled: Sources
+) -> list[str]:
+    """Every thread waits. Until then it neither stores nor signals, and reads only through `constant`.
+
+    What is `settled` only kernels that have ended can have written. It may be stored to, or read past L1.
+    """
     faults = []
     for index, registers in _before_the_wait(code, _pointer_offsets(arch, parameters)).items():
         each = code[index]
-        if each.name in (*STORES, SIGNAL, "EXIT"):
+        addresses = [operand.rpartition("[")[2] for operand in each.operands if "[" in operand]
+        sources = _sources_of(addresses[-1:], registers, {})
+        may_store = sources & settled and sources <= settled | constant  # an index may carry a table's name
+        if each.name in (SIGNAL, "EXIT") or (each.name in STORES and not may_store):
             faults.append(f"before the wait: {each.text}")
         elif each.name in LOADS:
-            address = [operand for operand in each.operands if "[" in operand][-1].rpartition("[")[2]
-            sources = _sources_of([address], registers, {})
-            if not sources or sources - constant:
-                faults.append(f"before the wait, a read of {sorted(sources - constant) or '?'}: {each.text}")
+            wrong = sources - constant - (settled if ".STRONG.GPU" in each.opcode else Sources())
+            if wrong or not sources:
+                faults.append(f"before the wait, a read of {sorted(wrong) or '?'}: {each.text}")
     return faults
 
 

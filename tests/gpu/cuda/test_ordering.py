@@ -61,11 +61,12 @@ EARLY = {
     "moe_route": {"counts"},
     "moe_gate_up": {"counts"},
     "moe_down": {"counts", "assignments", "weights"},
-    # Its input is that of the kernel before, which lets it start only after its own wait.
-    "lora_shrink": {"segments", "order", "factors", "a", "b", "gain", "x", "residual"},
+    "lora_shrink": {"segments", "order", "factors", "a", "b", "gain"},
     "lora_expand": {"segments", "order", "factors", "b"},
 }
-# The kernel after it reads early only what no kernel writes. All others must wait first, for its sake.
+# The matmul before it writes none of these, and signals after its wait: so earlier kernels have ended.
+SETTLED = {"lora_shrink": {"x", "residual", "shrunk"}}
+# The kernel after it reads early only what no kernel writes. All others must wait first, for SETTLED's sake.
 SIGNALS_EARLY = {"lora_shrink"}
 
 
@@ -77,7 +78,8 @@ def faults_of(source, binary, arch):
     (entry, parameters), code = signature(source), disassemble(binary)
     faults = fence_faults(code)
     if binary.waits:
-        faults += overlap_faults(code, arch, parameters, frozenset(EARLY.get(entry, ())))
+        constant, settled = (frozenset(each.get(entry, ())) for each in (EARLY, SETTLED))
+        faults += overlap_faults(code, arch, parameters, constant, settled)
         faults = [each for each in faults if not (entry in SIGNALS_EARLY and SIGNAL in each)]
         faults += [] if any(each.name == SIGNAL for each in code) else ["it never lets the next one start"]
     return faults
@@ -128,6 +130,14 @@ def test_a_misplaced_wait_is_found(file, right, wrong, fault):
     assert right in source.read()
     source = replace(source, text=source.read().replace(right, wrong))
     assert any(fault in each for each in faults_of(source, Compiler(90).compile(source), 90))
+
+
+@pytest.mark.exhaustive
+def test_an_early_read_of_activations_through_l1_is_found():
+    shrink = lora_sources(FP16)[0]
+    source = replace(shrink, text=shrink.read().replace("v = load_coherent(", "v = *("))
+    (fault, *_) = faults_of(source, Compiler(90).compile(source), 90)
+    assert "a read of ['x']" in fault
 
 
 @pytest.mark.parametrize(
