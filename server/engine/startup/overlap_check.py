@@ -56,7 +56,10 @@ def overlap_is_safe(
         return False
     device.set_overlap(False)
     decoder = decoder.abridged()
-    result = SelfCheckResult(device, f"overlap of {launches_of(decoder)} with {sorted(kv_bits)}")
+    claim = f"overlap of {launches_of(decoder)} with {sorted(kv_bits)}"
+    if pool:
+        claim += f" and {sorted({(each.a.shape, each.widths) for each in pool.for_step(1).loras.values()})}"
+    result = SelfCheckResult(device, claim)
     if result.passed_before():
         return True
     finding = _first_finding(decoder, kv_bits, more_rows, pool)

@@ -155,6 +155,14 @@ def test_the_trial_runs_adapters_though_the_first_layer_has_none(tmp_path, monke
     assert not runner.decoder.device.kernels.overlap and "gave other bits in replay 2" in caplog.text
     assert driver.ran.count(("lora_expand", True)) == 2 * 2 * 2  # replays, layers and projections
 
+    driver.stale, pool = None, runner._adapters.pool
+    every, trials = dict(pool._loras), []
+    for loras in (dict([*every.items()][:1]), every, every):  # a pass vouches only for what it adapted
+        pool._loras, driver.ran = loras, []
+        assert overlap.overlap_is_safe(runner.decoder, [16], pool=pool)
+        trials.append(bool(driver.ran))
+    assert trials == [True, True, False]
+
 
 def test_the_plan_has_room_for_a_trial_of_four_kinds_of_layer(tmp_path, monkeypatch):
     """The pool is too small to hide it. No kernel runs, since only the allocations matter."""
