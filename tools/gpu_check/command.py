@@ -29,7 +29,7 @@ STAGES = [
         ("quantize", 120, 90),  # CuPy compiles each of its kernels at first use
         ("sanitizer", 90, 45),
         ("bench", 225, 120),
-        ("sweeps", 130, 90),
+        ("sweeps", 155, 90),
     )
 ]
 EMULATOR_PATIENCE = 10

@@ -350,7 +350,7 @@ def test_drafts_are_compared_with_the_cpu(target):
 
 def test_bench_fills_in_the_targets(target, monkeypatch):
     monkeypatch.delenv("NYBBLE_PEER_PYTHON", raising=False)
-    outcomes = run(bench, target, "") | run(sweeps, target, "W8A8")
+    outcomes = run(bench, target, "") | run(sweeps, target, "W8A8", "speculation")
     assert [outcomes.pop(f"{name} with cuBLAS").status for name in ("matmuls", "serve")] == ["skip"] * 2
     assert not failures(outcomes)
     assert all("nothing about a GPU" in outcome.detail for outcome in outcomes.values())

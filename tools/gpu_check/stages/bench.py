@@ -14,12 +14,11 @@ from ...bench.load_report import LoadReport, format_table
 from ...bench.lora import LoraSpeed
 from ...bench.report import BenchReport, warning_for
 from ...bench.server_process import running_server
-from ...bench.speculate import POOR_DRAFTS
 from ...bench.start import StartReport
 from ...bench.tables import figure
-from ..benchmarks import DEFAULT, WITH_CUBLAS, environment_for, measure, model_flags, printed
+from ..benchmarks import DEFAULT, WITH_CUBLAS, environment_for, measure, model_flags
 from ..check import Check, Target, require_clean_exit
-from ..shapes import draft_model, large_model
+from ..shapes import large_model
 from ..targets import Measured, target_table
 
 T = TypeVar("T")
@@ -39,7 +38,6 @@ def checks(target: Target) -> Iterator[Check]:
     for name in ("formats", "delta net"):
         yield Check(name, _kernels, target, name, DEFAULT)
     yield Check("lora", _lora, target)
-    yield Check("speculation", _speculation, target)
     yield Check("start", lambda: _titled(target, measure(target, StartReport, "start").table()))
     yield Check("targets", _targets, target)
 
@@ -57,12 +55,6 @@ def _lora(target: Target) -> str:
     speed = measure(target, LoraSpeed, "lora")
     rates = f"{figure(median(speed.base))} tok/s, and {figure(median(speed.adapted))} with adapters"
     return _titled(target, f"{rates}: {speed.share:.0%}")
-
-
-def _speculation(target: Target) -> str:
-    """Random weights draft badly, so this times what that loses, and what drafting costs."""
-    table = printed(target, "speculation", f"--draft-model={draft_model(target)}", f"--task={POOR_DRAFTS}")
-    return _titled(target, f"{table}\nThe target is 0.95 times as fast.")
 
 
 def _serve(target: Target, install: str) -> str:
