@@ -66,6 +66,20 @@ def test_a_request_may_name_tokens_that_the_draft_model_lacks(model, tmp_path):
     assert 312 in [token.id for token in plain[0][0]]
 
 
+def test_a_slot_that_is_reassigned_with_drafts_in_flight_is_not_rewound(model, other):
+    runner = open_runner(model, "numpy", other, draft_tokens=3)
+    loop, late = loop_of(runner, slots=2), Generate(2, PROMPT[:70], 2, GREEDY)
+    wanted, _ = run(loop_of(runner), late)[2]
+    for id in (0, 1):
+        loop.add(Generate(id, [id], 6, GREEDY))
+    while not loop._in_flight or not all(span.drafts for span in loop._in_flight[0].spans):
+        loop.step()
+    loop.cancel(0)
+    got, _ = run(loop, late)[2]
+    assert loop.stats.drafted > 0 == loop.stats.accepted
+    assert [each.logprob for each in got] == pytest.approx([each.logprob for each in wanted], abs=1e-4)
+
+
 def test_on_the_cpus_kernels_no_bit_changes(model, other, hybrid):
     for runner in (open_runner(model, "cpu", other), open_runner(hybrid, "cpu", draft_tokens=3)):
         assert_same_answers(runner, requests(14), 0, drafter=free(runner))
