@@ -43,7 +43,7 @@ class _Entry(msgspec.Struct):
 
 
 def map_tensors(folder: Path, *, drafts: bool = False) -> dict[str, StoredTensor]:
-    """Every tensor of the checkpoint, by name, and with `drafts` those of DRAFT_FILES. Only headers are read."""
+    """The checkpoint's tensors by name, and with `drafts` those of DRAFT_FILES. Only headers are read."""
     files, index = _find_files(folder)
     tensors: dict[str, StoredTensor] = {}
     for file in files:

@@ -240,7 +240,7 @@ def test_so_it_does_with_adapters_in_much_more_traffic():
     test_so_it_does_with_adapters_and_the_traffic_reaches_their_hard_cases(range(32, 1000))
 
 
-def test_so_it_does_with_a_draft_model_or_layer_whose_every_cell_is_right(seeds=range(12)):
+def test_so_it_does_with_a_draft_model_or_layer_whose_every_cell_is_right(seeds=(*range(12), 26, 34)):
     seen = Counter()
     for seed in seeds:
         kind = [{}, {"recurrent": True}, {"window": WINDOWS[seed // 6 % len(WINDOWS)]}][seed % 3]
