@@ -17,6 +17,7 @@ from safetensors.numpy import save_file
 from tqdm import tqdm
 
 from .. import NybbleError
+from ..models.checkpoint.folded import stored_scales
 from ..models.checkpoint.inventory import FLOATS
 from ..models.checkpoint.json_file import read_json
 from ..models.checkpoint.model_files import (
@@ -153,8 +154,10 @@ def _write_weights(staging: Path, tensors: Sequence[StoredTensor], metadata: dic
     with tqdm(total=total, unit="B", unit_scale=True, leave=False, disable=None) as bar:
         for number, shard in enumerate(shards, 1):
             name = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else SINGLE
+            sources = sorted({tensor.path for tensor in shard})
+            own = metadata | {key: text for path in sources for key, text in stored_scales(path).items()}
             try:
-                save_file({tensor.name: _checked(tensor) for tensor in shard}, staging / name, metadata)
+                save_file({tensor.name: _checked(tensor) for tensor in shard}, staging / name, own)
             except SafetensorError as error:
                 raise OSError(str(error)) from None
             shutil.copymode(staging / "config.json", staging / name)  # safetensors creates them as 0600

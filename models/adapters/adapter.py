@@ -28,7 +28,9 @@ log = logging.getLogger(__name__)
 TENSOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.\w+)?\.weight")
 IN_LAYER = re.compile(r"(.+?)\.(\d{1,6})\.(.+)")
 WRAPPERS = {"model", "language_model"}  # transformers has nested a decoder under these in several ways
-TOWER = re.compile(r"(model\.)?(visual|vision_\w+|audio_tower|embed_(vision|audio)|multi_modal_projector)\.")
+TOWER = re.compile(
+    r"(model\.)?(visual|vision_\w+|audio_tower|embed_(vision|audio)|multi_modal_projector|connector|mlp1)\."
+)
 ABSORBED = "kv_b"  # latent attention never computes this matrix's outputs
 MAX_UPDATE = 1e30  # of scale * max|A| * max|B|, which is kept in float32
 
@@ -74,7 +76,10 @@ def open_adapter(folder: Path, config: ModelConfig) -> Adapter:
         for module, own in factors.items()
     }
     if missing:  # a base that is as wide and less deep shows only in this
-        raise _other_base(f"{folder} targets {missing[0]}, and has no weights for it")
+        raise NybbleError(
+            f"{folder} targets {missing[0]}, and has no weights for it, so it may be for another base: serve "
+            "it over the one it was trained on, or if only some layers were, list them in layers_to_transform"
+        )
     if len(updates) < len(targets):
         raise NybbleError(f"{folder} adapts one module under two names: save the adapter again")
     if left := pairs.keys() - targets:

@@ -49,16 +49,21 @@ def scales_metadata(layer: int, by_role: Mapping[str, ChannelScales]) -> dict[st
     return {KEY.format(layer): json.dumps({role: [*map(encoded, own)] for role, own in by_role.items()})}
 
 
+def stored_scales(path: Path) -> dict[str, str]:
+    """Those entries of a file's metadata. A copy of its tensors must have them too."""
+    if path.suffix != ".safetensors":
+        return {}
+    with open_plain(path) as file:
+        header = msgspec.json.decode(file.read(int.from_bytes(file.read(8), "little")))
+    entries = metadata.items() if isinstance(metadata := header.get("__metadata__"), dict) else ()
+    return {key: str(text) for key, text in entries if key.startswith(KEY.format(""))}
+
+
 def read_scales(path: Path, layer: int, blocks: Sequence[BlockConfig]) -> dict[str, ChannelScales] | None:
     """By role and in full, from a file whose header has been checked. None if it does not say."""
-    if path.suffix != ".safetensors":
-        return None
-    with open_plain(path) as file:
-        header = file.read(int.from_bytes(file.read(8), "little"))
     found, inputs = {}, UNSTATED
     try:
-        metadata = msgspec.json.decode(header).get("__metadata__")
-        if not isinstance(metadata, dict) or (text := metadata.get(KEY.format(layer))) is None:
+        if (text := stored_scales(path).get(KEY.format(layer))) is None:
             return None
         stored = msgspec.json.decode(text, type=dict[str, tuple[bytes, bytes]])
         for block in blocks if stored else ():
