@@ -123,7 +123,8 @@ def test_a_converted_copy_keeps_the_scales(awq, tmp_path, monkeypatch):
     result = CliRunner().invoke(nybble, ["convert", str(awq), "--dst-path", str(tmp_path / "copy")])
     assert result.exit_code == 0 and len(list(tmp_path.glob("copy/model-*"))) > 3, result.output
     for layer in (0, 1):
-        assert (wanted := weights_of(awq).folded_scales(layer))
+        wanted = weights_of(awq).folded_scales(layer)
+        assert wanted
         np.testing.assert_equal(weights_of(tmp_path / "copy").folded_scales(layer), wanted)
 
 
