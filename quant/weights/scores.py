@@ -40,7 +40,7 @@ def score_hessians(stepper: Stepper, weights: BlockWeights, residuals: Floats) -
             inverse_rms = ((heads * heads).mean(axis=-1, keepdims=True) + block.norm_eps) ** -0.5
             slopes[role] = inverse_rms * weights.gains[f"{role}_norm"]
     turn = rope_rows(block.rope, size, np.arange(length)[:, None])
-    back, scale = turn * np.float32([1, -1]), block.score_scale or size**-0.5
+    back, scale = turn * np.array([1, -1], np.float32), block.score_scale or size**-0.5
     sums = {role: np.zeros((each.shape[2], size, size), np.float32) for role, each in slopes.items()}
     for n in range(len(sampled)):
         queries, keys = rotate(q[n] * slopes["q"][n], turn), rotate(k[n] * slopes["k"][n], turn)
