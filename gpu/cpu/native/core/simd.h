@@ -67,6 +67,7 @@ constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 //   floats(p)           LANES halves
 //   pairwise(a, b, f)   f(a0, a1), f(a2, a3), ..., f(b0, b1), ...
 //   dot(sums, w, x)     adds, in each lane, four products of an unsigned byte of w and a signed byte of x
+//   dot_bytes(s, w, x)  the same into Ints, where w's bytes are signed weights plus BYTE_BIAS. No x is -128.
 //   total(sums)         what the dots have added up to
 // Without VNNI a Dot has 16-bit halves. These hold eight dots of 4-bit weights: 8 * 2 * 15 * 128 < 2^15.
 #if defined(__AVX512VNNI__)
@@ -89,6 +90,8 @@ INLINE Dot dot(Dot sums, Words w, Words x) {
   return sums;
 }
 INLINE Ints total(Dot sums) { return sums; }
+constexpr int BYTE_BIAS = 128;
+INLINE Ints dot_bytes(Ints sums, Words w, Words x) { return dot(sums, w, x); }
 
 #elif defined(__AVX2__)
 
@@ -109,6 +112,13 @@ INLINE Dot dot(Dot sums, Words w, Words x) {
   return sums;
 }
 INLINE Ints total(Dot sums) { return (Ints)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1)); }
+constexpr int BYTE_BIAS = 0;
+INLINE Ints dot_bytes(Ints sums, Words w, Words x) {  // w's signs move to x, so that two products fit 16 bits
+  const __m256i sizes = _mm256_abs_epi8((__m256i)w), turned = _mm256_sign_epi8((__m256i)x, (__m256i)w);
+  sums += total((Dot)_mm256_maddubs_epi16(sizes, turned));
+  asm("" : "+x"(sums));
+  return sums;
+}
 
 #else
 
@@ -133,6 +143,11 @@ INLINE Dot dot(Dot sums, Words w, Words x) {
   return sums + ((Shorts)w & 0xFF) * even + ((Shorts)w >> 8) * odd;
 }
 INLINE Ints total(Dot sums) { return ((Ints)((Words)sums << 16) >> 16) + ((Ints)sums >> 16); }
+constexpr int BYTE_BIAS = 0;
+INLINE Ints dot_bytes(Ints sums, Words w, Words x) {
+  const Shorts even_w = (Shorts)(w << 8 & 0xFF00FF00) >> 8, even_x = (Shorts)(x << 8 & 0xFF00FF00) >> 8;
+  return sums + total(even_w * even_x + ((Shorts)w >> 8) * ((Shorts)x >> 8));
+}
 
 #endif
 

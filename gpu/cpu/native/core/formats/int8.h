@@ -1,7 +1,7 @@
 // 8-bit weights with a scale and a zero point for each output, times activations in blocks of 8 bits.
 //
-//   strip   float scales[2][LANES], float zeros[2][LANES], then u8 codes[inputs / 4][2][LANES][4]
-//           Codes and zeros are 128 more than the checkpoint's. The inputs are whole blocks.
+//   strip   float scales[2][LANES], float zeros[2][LANES], then byte codes[inputs / 4][2][LANES][4]
+//           Codes and zeros are BYTE_BIAS more than the checkpoint's. The inputs are whole blocks.
 //   Repack  values s8 [count][inputs], scales float [count] and zeros s8 [count]
 #pragma once
 
@@ -22,10 +22,10 @@ struct ChannelInt8 {
     for (int64_t own = from; own < to; own++) {
       auto [strip, column] = piece.target_of(own);
       store(strip + 4 * column, load<float>(piece.scales + own * piece.scales_stride));
-      store(strip + 4 * (STRIP + column), float(piece.zeros[own * piece.zeros_stride] ^ 0x80));
+      store(strip + 4 * (STRIP + column), float(int8_t(piece.zeros[own * piece.zeros_stride]) + BYTE_BIAS));
       const uint8_t* row = piece.values + own * piece.stride;
       for (int64_t input = 0; input < piece.matrix.inputs; input += 4)
-        store(strip + offset_of(input, column), load<uint32_t>(row + input) ^ 0x80808080);
+        store(strip + offset_of(input, column), load<uint32_t>(row + input) ^ BYTE_BIAS * 0x01010101u);
     }
   }
 
@@ -41,24 +41,25 @@ struct ChannelInt8 {
 
   template <int TOKENS>
   static void tile(const Matrix& matrix, Tile tile) {
-    constexpr bool WHOLE_BYTES = sizeof(Dot{}[0]) == 4;  // or else a nibble at a time, which 16 bits can sum
     const int64_t blocks = matrix.inputs / BLOCK;
+    const uint8_t* weights = tile.strip + HEADER;
+    tile.prefetch.advance<HEADER>();
     Floats sums[TOKENS][2] = {};
-    for (int64_t block = 0; block < blocks; block++)
-      for (int shift = 0; shift < (WHOLE_BYTES ? 1 : 8); shift += 4) {
-        const uint8_t* weights = tile.strip + HEADER + block * BLOCK * STRIP;
-        const uint32_t mask = WHOLE_BYTES ? ~0u : NIBBLES;
-        Dot dots[TOKENS][2] = {};
-        UNROLL for (int quad = 0; quad < BLOCK / 4; quad++, weights += 4 * STRIP) {
-          Words first = load<Words>(weights), second = load<Words>(weights + 4 * LANES);
-          if (!shift) tile.prefetch.advance<4 * STRIP>();
-          dot_quad(dots, first >> shift & mask, second >> shift & mask, tile, block, quad);
-        }
+    for (int64_t block = 0; block < blocks; block++) {
+      Ints dots[TOKENS][2] = {};
+      UNROLL for (int quad = 0; quad < BLOCK / 4; quad++, weights += 4 * STRIP) {
+        const Words codes[2] = {load<Words>(weights), load<Words>(weights + 4 * LANES)};
+        tile.prefetch.advance<4 * STRIP>();
         EACH_SUM(token, side) {
-          Floats scale = splat(tile.block(token, block).scale * (1 << shift));
-          sums[token][side] = fma(to_floats(total(dots[token][side])), scale, sums[token][side]);
+          Words x = Words{} + load<uint32_t>(tile.block(token, block).codes + 4 * quad);
+          dots[token][side] = dot_bytes(dots[token][side], codes[side], x);
         }
       }
+      EACH_SUM(token, side) {
+        Floats scale = splat(tile.block(token, block).scale);
+        sums[token][side] = fma(to_floats(dots[token][side]), scale, sums[token][side]);
+      }
+    }
     put_sums(sums, tile);
     finish(tile, TOKENS, blocks);
   }
@@ -71,8 +72,9 @@ struct ChannelInt8 {
         Floats sums = floats(tile.sums[token] + side * LANES);
         UNROLL for (int each = 0; each < OUTLIERS; each++) {
           const auto [input, value] = ((const Outlier*)&tile.block(token, blocks))[each];
-          Words codes = load<Words>(tile.strip + offset_of(input & ~3, side * LANES)) >> 8 * (input & 3) & 255;
-          sums = fma(to_floats((Ints)codes), splat(value), sums);
+          const Words codes = load<Words>(tile.strip + offset_of(input & ~3, side * LANES));
+          const Ints own = (Ints)((codes ^ BYTE_BIAS * 0x01010101u) << (24 - 8 * (input & 3))) >> 24;
+          sums = fma(to_floats(own + BYTE_BIAS), splat(value), sums);
         }
         sums = fma(floats(header + STRIP), splat(-tile.block(token, blocks - 1).sum), sums);
         put(tile.sums[token] + side * LANES, sums * floats(header));
@@ -83,7 +85,7 @@ struct ChannelInt8 {
   static void dequantize(const Matrix& matrix, const uint8_t* strip, int64_t column, float* out) {
     const float scale = load<float>(strip + 4 * column), zero = load<float>(strip + 4 * (STRIP + column));
     for (int64_t input = 0; input < matrix.inputs; input++)
-      out[input] = (strip[offset_of(input, column)] - zero) * scale;
+      out[input] = (int8_t(strip[offset_of(input, column)] ^ BYTE_BIAS) + BYTE_BIAS - zero) * scale;
   }
 };
 
