@@ -64,7 +64,7 @@ def _draw(axes: Any, model: str, rows: list[AccuracyRow]) -> None:
         if own:
             axes.semilogy(*zip(*own, strict=True), style, label=label)
     for row in rows:
-        name = re.sub(r"`|llama\.cpp | --.*|, groups of \d+", "", row.method)
+        name = re.sub(r"`|llama\.cpp | --.*|, groups of \d+|on the | text", "", row.method)
         axes.annotate(name, (row.megabytes, row.kl), (6, 2), textcoords="offset points", fontsize=8)
     axes.set(title=f"SmolLM2-{model}", xlabel="file size, MB", ylabel="KL from the original, nats")
     axes.margins(x=0.3, y=0.1)

@@ -282,7 +282,7 @@ FAMILIES = {
 
 
 @pytest.mark.parametrize(
-    "family", [pytest.param(each, marks=() if each in [*FAMILIES][:2] else exhaustive) for each in FAMILIES]
+    "family", [pytest.param(each, marks=() if each == "gemma4" else exhaustive) for each in FAMILIES]
 )
 def test_every_kind_of_block(family, options, text, tmp_path):
     source = write_checkpoint(tmp_path / "source", model_type=family, **FAMILIES[family])
