@@ -14,7 +14,7 @@ import click
 
 HEADER = "| Model | Method | MB |"
 SERIES = {  # by how a method's name starts: the legend's text, and the style
-    "`mixed`": ("nybble mixed", "o-C0"),
+    "`mixed": ("nybble mixed", "o-C0"),
     "`": ("nybble, other methods", "sC9"),
     "llama.cpp": ("llama.cpp", "^C1"),
     "": ("other peers", "vC7"),
@@ -67,8 +67,8 @@ def _draw(axes: Any, model: str, rows: list[AccuracyRow]) -> None:
         name = re.sub(r"`|llama\.cpp | --.*|, groups of \d+|on the | text", "", row.method)
         axes.annotate(name, (row.megabytes, row.kl), (6, 2), textcoords="offset points", fontsize=8)
     axes.set(title=f"SmolLM2-{model}", xlabel="file size, MB", ylabel="KL from the original, nats")
-    axes.margins(x=0.3, y=0.1)
-    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5)))
+    axes.margins(x=0.45, y=0.15)
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5, 7)))
     axes.yaxis.set_major_formatter("{x:g}")
     axes.minorticks_off()
     axes.grid(alpha=0.3)

@@ -250,7 +250,7 @@ def test_plan_takes_the_lower_of_two_limits_as_serve_does(source):
     ("flags", "message"),
     [
         ("--method mixed --size-gb 0.0001", "give --size-gb 0.0001"),
-        ("--method mixed --gpu-memory-gib 0.5", "even at its smallest, 0.20 MB"),
+        ("--method mixed --gpu-memory-gib 0.5", "MB, the model needs 0.8"),
         ("--method mixed --gpu-memory-gib 8 --session-len 4096", "takes 2 to 1024"),
         ("--method mixed --gpu-memory-gib 8 --size-gb 1", "two budgets"),
         ("--method mixed --session-len 64", "--session-len is for fitting a card: add --gpu-memory-gib"),
