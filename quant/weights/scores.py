@@ -17,10 +17,11 @@ from .arrays import Floats
 from .stepper import Stepper
 
 TOKENS, LENGTH = 2048, 256  # that are sampled in all, and from the start of a window
+MIN_TOKENS = 8  # for each channel of a head. With fewer, the rounding would follow chance correlations.
 
 
 def score_hessians(stepper: Stepper, weights: BlockWeights, residuals: Floats) -> dict[str, Floats]:
-    """[heads][head_size][head_size] for `q` and `k`, or nothing if the block lacks any of q, k and v.
+    """[heads][head_size][head_size] for `q` and `k`, or nothing without q, k, v and enough tokens.
 
     They only steer the rounding, so sliding windows, learnt sinks and gates are left out.
     """
@@ -29,6 +30,8 @@ def score_hessians(stepper: Stepper, weights: BlockWeights, residuals: Floats) -
         return {}
     length, size = min(residuals.shape[1], LENGTH), block.head_size
     sampled = residuals[:: -(-len(residuals) * length // TOKENS), :length]
+    if len(sampled) * length < MIN_TOKENS * size:
+        return {}
     x, rng = stepper.normed(sampled, weights.input_gain), np.random.default_rng(0)
     q, k, v = (
         arrays.host(arrays.linear(x, weights.matrices[role])).reshape(len(sampled), length, -1, size)
