@@ -13,7 +13,7 @@ from .arrays import Arrays, Floats
 from .hessian import Hessian
 from .precision import Precision
 from .rounding import round_gptq, transposed
-from .stepper import Stepper
+from .stepper import Stepper, require_finite
 
 ROWS = 4096  # that are rounded at a time
 
@@ -24,6 +24,7 @@ def head_hessian(stepper: Stepper, gain: Floats, residuals: Floats) -> Hessian:
     for some in stepper.batches(residuals):
         x = stepper.normed(some, gain)
         sums += x.T @ x
+    require_finite("the head", float(sums.diagonal().sum()))
     return Hessian(stepper.arrays, sums, residuals[..., 0].size)
 
 

@@ -20,6 +20,7 @@ from ...quant.weights.calibration import Calibration
 from ...quant.weights.streams import Windows
 from ...server.text.templates.template import ConversationRefused
 from ...server.text.tokenizer.tokenizer import Tokenizer
+from .corpus import render_chat
 from .windows import Sizes, vocabulary_digest
 
 log = logging.getLogger(__name__)
@@ -66,7 +67,7 @@ def _as_chat(text: str, tokenizer: Tokenizer) -> str:
     messages = [{"role": role, "content": content.strip()} for role, content in turns]
     with suppress(ConversationRefused):
         if tokenizer.template:
-            return tokenizer.template.render(messages, add_generation_prompt=False)
+            return render_chat(tokenizer.template, messages)
     return f"{text}\n\n"
 
 

@@ -7,7 +7,8 @@ import importlib
 import io
 import json
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime
 from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
@@ -23,6 +24,7 @@ NAMED = {  # the repository, and one file of it
     "pileval": ("mit-han-lab/pile-val-backup", "val.jsonl.zst"),
 }
 JSON_KINDS = (".json", ".jsonl", ".ndjson")
+DATE = datetime(2025, 6, 12, 9, 30)  # that templates are told
 PIECE = 1 << 16  # characters of a long line that are read at a time
 MAX_RECORD = 1 << 28  # characters in a .json file, or in one line of a .jsonl
 
@@ -133,13 +135,18 @@ def _documents(
             yield text.encode(errors="replace").decode().rstrip("\r\n") + "\n"
 
 
+def render_chat(template: ChatTemplate, messages: Sequence[Mapping[str, Any]]) -> str:
+    """Many templates write the date. Today's would change the text at midnight, and no run could resume."""
+    return template.render(messages, variables={"strftime_now": DATE.strftime}, add_generation_prompt=False)
+
+
 def _text_of(record: Any, template: ChatTemplate | None) -> str:
     if record is None or isinstance(record, str):
         return record or ""
     if isinstance(record, list):
         messages = [_message(each) for each in record]
         if template and messages:
-            return template.render(messages, add_generation_prompt=False)
+            return render_chat(template, messages)
         return "\n".join(message["content"] for message in messages)
     fields = _fields(record)
     for key in (*CHATS, *TEXTS):

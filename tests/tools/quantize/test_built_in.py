@@ -1,14 +1,16 @@
 """The default calibration text."""
 
+import json
 import logging
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from nybble.server.text.templates.template import ChatTemplate
 from nybble.server.text.tokenizer.tokenizer import Tokenizer
 from nybble.tools.quantize.built_in import built_in_text
-from nybble.tools.quantize.windows import Sizes
+from nybble.tools.quantize.windows import Sizes, from_text
 
 
 @pytest.fixture
@@ -33,6 +35,23 @@ def test_a_few_windows_have_every_kind_of_text_and_none_that_is_held_out(tokeniz
 
 def test_with_no_template_a_chat_is_plain_text(tokenizer, monkeypatch):
     monkeypatch.setattr(tokenizer, "template", None)
+    ids = tokenizer.encode("user: A bakery")
+    assert built_in_text(tokenizer, Sizes(1, 0, len(ids))).windows.tolist() == [ids]
+
+
+def test_a_template_that_writes_the_time_gives_the_same_text_again(tokenizer, monkeypatch, tmp_path):
+    source = "{% macro now() %}{{ strftime_now('%f') }}{% endmacro %}Time: {{ now() }} {{ messages }}"
+    monkeypatch.setattr(tokenizer, "template", ChatTemplate(source, {}))
+    (path := tmp_path / "chats.jsonl").write_text(json.dumps([{"role": "user", "content": "Hi"}]))
+    sizes = Sizes(1, 0, 16)
+    for make in (lambda: built_in_text(tokenizer, sizes), lambda: from_text(str(path), tokenizer, sizes)):
+        first, again = make().windows, make().windows
+        assert b"".join(tokenizer.vocabulary.pieces[id] for id in first[0]).startswith(b"Time: ")
+        assert np.array_equal(first, again)
+
+
+def test_a_chat_that_the_template_refuses_is_plain_text(tokenizer, monkeypatch):
+    monkeypatch.setattr(tokenizer, "template", ChatTemplate("{{ raise_exception('No') }}", {}))
     ids = tokenizer.encode("user: A bakery")
     assert built_in_text(tokenizer, Sizes(1, 0, len(ids))).windows.tolist() == [ids]
 

@@ -179,7 +179,7 @@ def test_eval_agrees_with_the_oracle_and_runs_on_a_packed_cache(made, text):
     assert 0 < evaluated(f"{source} --reference {source} --kv-cache int8")["kl"] < 1e-3
 
 
-def test_it_writes_its_own_text_and_reuses_saved_statistics(edit, tmp_path):
+def test_it_calibrates_on_the_built_in_text_and_reuses_saved_statistics(edit, tmp_path):
     source = hybrid(tmp_path / "model", edit, "qwen3_5_moe", "float16")
     options = Options(calib_samples=3, calib_seqlen=24, eval_samples=1, batch_size=2, device="cpu")
     saved = load_file(calibrate(source, tmp_path / "saved", options))
