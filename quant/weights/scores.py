@@ -18,6 +18,9 @@ from .stepper import Stepper
 
 TOKENS, LENGTH = 2048, 256  # that are sampled in all, and from the start of a window
 MIN_TOKENS = 8  # for each channel of a head. With fewer, the rounding would follow chance correlations.
+# Of the mean diagonal, for normed heads. Large errors in cheap channels would lengthen the head, and so shrink
+# all of its scores, which no gradient shows.
+NORM_DAMPING = 0.25
 
 
 def score_hessians(stepper: Stepper, weights: BlockWeights, residuals: Floats) -> dict[str, Floats]:
@@ -37,20 +40,40 @@ def score_hessians(stepper: Stepper, weights: BlockWeights, residuals: Floats) -
         arrays.host(arrays.linear(x, weights.matrices[role])).reshape(len(sampled), length, -1, size)
         for role in "qkv"
     )
-    slopes = {"q": np.ones_like(q[..., :1]), "k": np.ones_like(k[..., :1])}
-    if block.qk_norm:
-        for role, heads in (("q", q), ("k", k)):
-            inverse_rms = ((heads * heads).mean(axis=-1, keepdims=True) + block.norm_eps) ** -0.5
-            slopes[role] = inverse_rms * weights.gains[f"{role}_norm"]
+    gains = {role: weights.gains[f"{role}_norm"] for role in "qk" if block.qk_norm}
     turn = rope_rows(block.rope, size, np.arange(length)[:, None])
     back, scale = turn * np.array([1, -1], np.float32), block.score_scale or size**-0.5
-    sums = {role: np.zeros((each.shape[2], size, size), np.float32) for role, each in slopes.items()}
+    outputs = {"q": q, "k": k}
+    sums = {role: np.zeros((each.shape[2], size, size), np.float32) for role, each in outputs.items()}
     for n in range(len(sampled)):
-        queries, keys = rotate(q[n] * slopes["q"][n], turn), rotate(k[n] * slopes["k"][n], turn)
+        norms = {role: _HeadNorm(each[n], gains.get(role), block.norm_eps) for role, each in outputs.items()}
+        queries, keys = (rotate(norm.output, turn) for norm in norms.values())
         for role, gradient in zip("qk", _gradients(queries * scale, keys, v[n], rng), strict=True):
-            by_head = (rotate(gradient, back) * slopes[role][n]).transpose(1, 0, 2)
+            by_head = norms[role].backward(rotate(gradient, back)).transpose(1, 0, 2)
             sums[role] += by_head.mT @ by_head
+    for role in gains:
+        usual = sums[role].diagonal(axis1=1, axis2=2).mean(axis=1)
+        sums[role] += NORM_DAMPING * usual[:, None, None] * np.eye(size, dtype=np.float32)
     return sums
+
+
+class _HeadNorm:
+    """RMSNorm of each of [tokens][heads][head_size]. With no gain, there is no norm."""
+
+    def __init__(self, heads: Floats, gain: Floats | None, epsilon: float) -> None:
+        self._gain, self.output = gain, heads
+        if gain is not None:
+            self._inverse_rms = ((heads * heads).mean(axis=-1, keepdims=True) + epsilon) ** -0.5
+            self._unit = heads * self._inverse_rms
+            self.output = self._unit * gain
+
+    def backward(self, gradient: Floats) -> Floats:
+        """A head's length does not count, but a channel with a small gain still changes all the others."""
+        if self._gain is None:
+            return gradient
+        direct = gradient * self._gain * self._inverse_rms
+        whole: Floats = direct - self._unit * (direct * self._unit).mean(axis=-1, keepdims=True)
+        return whole
 
 
 def _gradients(q: Floats, k: Floats, v: Floats, rng: np.random.Generator) -> tuple[Floats, Floats]:

@@ -1,23 +1,29 @@
 """What the fit gives more weight to: attention sinks, and the directions that change attention's scores."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
+from nybble import NybbleError
 from nybble.gpu.cpu.device import CpuDevice
 from nybble.gpu.formats.dense import DenseWeight
 from nybble.models.checkpoint.reader import open_weights
 from nybble.models.config import read_stored_config
+from nybble.models.rope import rope_rows
 from nybble.quant.weights import fitting
 from nybble.quant.weights.arrays import Arrays
 from nybble.quant.weights.awq import quantize_block
 from nybble.quant.weights.fitting import CORRECTION, Residuals, Sums
 from nybble.quant.weights.precision import Precision, uniform
-from nybble.quant.weights.scores import _gradients
+from nybble.quant.weights.scores import _gradients, score_hessians
 from nybble.quant.weights.sinks import emphasis
 from nybble.quant.weights.stepper import Stepper, capacity_for
+from nybble.quant.weights.tables import head_hessian
 from nybble.tools.dev.synthetic.decoder import write_checkpoint
 
 WINDOWS, LENGTH, FOUR = 8, 64, Precision(4, 32)
+GROUPED = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
 
 
 def opened(folder, **config):
@@ -88,8 +94,49 @@ def test_the_gradients_are_those_of_causal_attention():
     assert loss(q + 0 * dq, k + dk) - loss(q + 0 * dq, k - dk) == pytest.approx(2 * (at_k * dk).sum(), 1e-3)
 
 
-@pytest.mark.parametrize(("family", "share"), [("llama", 0.5), ("qwen3", 0.8)])
-def test_queries_and_keys_err_where_attention_does_not_look(family, share, tmp_path, monkeypatch):
+@pytest.mark.parametrize("family", ["qwen2", "qwen3", "glm4"])  # biases, norms, and RoPE on half of a head
+def test_a_heads_hessian_is_that_of_its_gradients_before_any_norm_and_rope(family, tmp_path, monkeypatch):
+    monkeypatch.setattr("nybble.quant.weights.scores.MIN_TOKENS", 0)
+    monkeypatch.setattr("nybble.quant.weights.scores.NORM_DAMPING", 0)
+    stepper, (block, _) = opened(tmp_path, model_type=family, **GROUPED)
+    config, rng, size = block.config, np.random.default_rng(1), block.config.head_size
+    gains = {role: rng.lognormal(0, 0.5, gain.shape).astype(np.float32) for role, gain in block.gains.items()}
+    block, text = replace(block, gains=gains), rng.standard_normal((1, 6, 128), np.float32)
+    x = stepper.normed(text, block.input_gain).astype(np.float64)
+    outputs = {role: stepper.arrays.linear(x, block.matrices[role]).reshape(6, -1, size) for role in "qkv"}
+    turns = rope_rows(config.rope, size, np.arange(6)[:, None]) @ [1, 1j]
+    noise = np.random.default_rng(0).standard_normal(outputs["q"].shape, np.float32)
+
+    def turned(heads, role):
+        if config.qk_norm:
+            heads = heads * gains[f"{role}_norm"] / np.sqrt(np.mean(heads**2, axis=2, keepdims=True))
+        return (heads[..., : size // 2] + 1j * heads[..., size // 2 :]) * turns[:, None]
+
+    def loss(q, k, v):
+        scores = np.einsum("thd,shd->hts", turned(q, "q"), turned(k, "k").repeat(2, axis=1).conj()).real
+        shares = np.exp(scores / size**0.5) * np.tri(6)
+        return np.einsum("hts,shd,thd", shares / shares.sum(2, keepdims=True), v.repeat(2, axis=1), noise)
+
+    for role, hessians in score_hessians(stepper, block, text).items():
+        for direction in rng.standard_normal((3, size)):
+            slopes = []
+            for token in range(6):
+                moved = outputs[role].copy()
+                moved[token, -1] += 1e-7 * direction
+                slopes.append((loss(**outputs | {role: moved}) - loss(**outputs)) / 1e-7)
+            wanted = np.square(slopes).sum() * (size if role == "q" else 1)  # a factor changes no rounding
+            assert direction @ hessians[-1] @ direction == pytest.approx(wanted, 2e-3)
+    assert role == "k"
+
+
+def test_an_overflow_in_the_last_layer_is_refused_before_the_head_is_fitted(tmp_path):
+    residuals = np.full((1, LENGTH, 128), np.nan, np.float32)
+    with pytest.raises(NybbleError, match="the activations at the head overflow"):
+        head_hessian(opened(tmp_path)[0], np.ones(128, np.float32), residuals)
+
+
+@pytest.mark.parametrize(("family", "spread", "share"), [("llama", 0, 0.5), ("qwen3", 0, 0.5), ("qwen3", 0.7, 0.7)])
+def test_queries_and_keys_err_where_attention_does_not_look(family, spread, share, tmp_path, monkeypatch):
     stepper, (block, _) = opened(tmp_path, model_type=family)
     rng, size = np.random.default_rng(0), block.config.head_size
     slow = np.tile(np.arange(size // 2) >= size // 4, 2)  # the pairs that RoPE hardly turns
@@ -100,6 +147,8 @@ def test_queries_and_keys_err_where_attention_does_not_look(family, share, tmp_p
         values = (values + 0.1 * weight.values).astype(np.float32)
         block = block.updated(None, **{role: DenseWeight(weight.name, values)})
     text, unseen = rng.standard_normal((2, WINDOWS, LENGTH, 128), np.float32)
+    for role in ("q_norm", "k_norm") if spread else ():  # and its channels' gains differ widely
+        block = replace(block, gains={**block.gains, role: rng.lognormal(-0.5, spread, size).astype(np.float32)})
     precisions = {**uniform(block.config, Precision(8, 32)), "q": FOUR, "k": FOUR}
     ours = errors(stepper, block, text, unseen, precisions).mean()
     monkeypatch.setattr("nybble.quant.weights.awq.score_hessians", lambda *_: {})

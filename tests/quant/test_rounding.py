@@ -77,6 +77,20 @@ def test_the_kernel_rounds_as_numpy_does_in_few_launches(problem):
     assert cupy.calls < 2 * INPUTS  # and most of those are the clip search, whose count is fixed
 
 
+@pytest.mark.parametrize("precision", [FOUR, Precision(8, None)], ids=str)
+def test_cupy_rounds_heads_and_eight_bits_as_numpy_does(problem, precision):
+    sums, values = problem[0][:96, :96], problem[1][:96, :48]
+    mixing, ones = np.random.default_rng(3).standard_normal((2, 24, 6), np.float32), np.ones(96, np.float32)
+
+    def levels(arrays):
+        given = arrays.floats(values), ones, Hessian(arrays, arrays.floats(sums), 2000)
+        return round_gptq(arrays, DenseWeight("", values.T), *given, precision, mixing @ mixing.mT).dequantize()
+
+    device = open_device("float16-reverse")
+    with gpu_arrays(device, StrictCupy(device), 7) as arrays:
+        assert (levels(arrays) == levels(HOST)).all(axis=1).mean() > 0.95
+
+
 @pytest.mark.builds
 @pytest.mark.parametrize("arch", sorted({*SHARED_BYTES} & {*nvrtc.architectures()}))
 def test_the_kernel_builds_for_every_card(arch):

@@ -4,6 +4,7 @@ import tracemalloc
 from dataclasses import replace
 
 import numpy as np
+import pytest
 
 from nybble.gpu.attention import AttentionShape
 from nybble.gpu.batch import ROW
@@ -40,6 +41,21 @@ def test_the_fast_way_to_decode_agrees_with_the_plain_one():
 
     assert not fast.attend(rows, tables, qkv, rope, replace(ours, window=299), got)
     assert not fast.attend(np.array([(3, 0), (3, 1)], ROW), tables, qkv, rope, ours, got)
+
+
+@pytest.mark.parametrize("window", [None, 50, 200])
+def test_long_prompts_in_chunks_attend_as_their_tokens_do_one_by_one(window):
+    """Two requests in a step, each of several runs of queries, and one with earlier tokens in the cache."""
+    rng, rope = np.random.default_rng(0), np.tile(np.float32([1, 0]), (400, 32, 1))
+    rows = np.array([(0, n) for n in range(129)] + [(1, n) for n in range(70, 370)], ROW)
+    tables = Tables(None, np.array([[6, 7, 8, -9, -9, -9], [5, 4, 3, 2, 1, 0]], np.int32), None)
+    pool = rng.standard_normal((9, 1, 2, 64, 64), np.float32).reshape(9, 1, -1).view(np.uint8)
+    cache, sinks = replace(LayerCache(pool, KvFormat()), window=window), np.float32([0, 3])
+    qkv, (got, wanted) = rng.standard_normal((429, 256), np.float32), np.zeros((2, 429, 128), np.float32)
+    attend(rows, tables, qkv, rope, cache, got, sinks)
+    for one in (slice(n, n + 1) for n in range(len(rows))):
+        attend(rows[one], tables, qkv[one], rope, cache, wanted[one], sinks)
+    assert np.abs(got - wanted).max() < 1e-5
 
 
 def test_a_matrix_loads_in_pieces_with_little_memory_beyond_its_own():
