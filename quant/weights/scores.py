@@ -18,8 +18,8 @@ from .stepper import Stepper
 
 TOKENS, LENGTH = 2048, 256  # that are sampled in all, and from the start of a window
 MIN_TOKENS = 8  # for each channel of a head. With fewer, the rounding would follow chance correlations.
-# Of the mean diagonal, for normed heads. Large errors in cheap channels would lengthen the head, and so shrink
-# all of its scores, which no gradient shows.
+# Of the mean diagonal, for normed heads. Large errors in cheap channels would lengthen the head, and so
+# shrink all of its scores, which no gradient shows.
 NORM_DAMPING = 0.25
 
 

@@ -135,7 +135,9 @@ def test_an_overflow_in_the_last_layer_is_refused_before_the_head_is_fitted(tmp_
         head_hessian(opened(tmp_path)[0], np.ones(128, np.float32), residuals)
 
 
-@pytest.mark.parametrize(("family", "spread", "share"), [("llama", 0, 0.5), ("qwen3", 0, 0.5), ("qwen3", 0.7, 0.7)])
+@pytest.mark.parametrize(
+    ("family", "spread", "share"), [("llama", 0, 0.5), ("qwen3", 0, 0.5), ("qwen3", 0.7, 0.7)]
+)
 def test_queries_and_keys_err_where_attention_does_not_look(family, spread, share, tmp_path, monkeypatch):
     stepper, (block, _) = opened(tmp_path, model_type=family)
     rng, size = np.random.default_rng(0), block.config.head_size
@@ -148,7 +150,9 @@ def test_queries_and_keys_err_where_attention_does_not_look(family, spread, shar
         block = block.updated(None, **{role: DenseWeight(weight.name, values)})
     text, unseen = rng.standard_normal((2, WINDOWS, LENGTH, 128), np.float32)
     for role in ("q_norm", "k_norm") if spread else ():  # and its channels' gains differ widely
-        block = replace(block, gains={**block.gains, role: rng.lognormal(-0.5, spread, size).astype(np.float32)})
+        block = replace(
+            block, gains={**block.gains, role: rng.lognormal(-0.5, spread, size).astype(np.float32)}
+        )
     precisions = {**uniform(block.config, Precision(8, 32)), "q": FOUR, "k": FOUR}
     ours = errors(stepper, block, text, unseen, precisions).mean()
     monkeypatch.setattr("nybble.quant.weights.awq.score_hessians", lambda *_: {})

@@ -84,7 +84,9 @@ def test_cupy_rounds_heads_and_eight_bits_as_numpy_does(problem, precision):
 
     def levels(arrays):
         given = arrays.floats(values), ones, Hessian(arrays, arrays.floats(sums), 2000)
-        return round_gptq(arrays, DenseWeight("", values.T), *given, precision, mixing @ mixing.mT).dequantize()
+        return round_gptq(
+            arrays, DenseWeight("", values.T), *given, precision, mixing @ mixing.mT
+        ).dequantize()
 
     device = open_device("float16-reverse")
     with gpu_arrays(device, StrictCupy(device), 7) as arrays:

@@ -13,6 +13,7 @@ from ..check import Check, Target, require
 CASES: list[tuple[Method, str]] = [
     ("awq", "float16"),
     ("awq", "bfloat16"),
+    ("mixed", "float16"),
     ("rtn", "float16"),
     ("smooth", "float16"),
 ]
