@@ -18,9 +18,9 @@ from .stepper import Stepper
 
 TOKENS, LENGTH = 2048, 256  # that are sampled in all, and from the start of a window
 MIN_TOKENS = 8  # for each channel of a head. With fewer, the rounding would follow chance correlations.
-# Of the mean diagonal, for normed heads. Large errors in cheap channels would lengthen the head, and so
-# shrink all of its scores, which no gradient shows.
-NORM_DAMPING = 0.25
+# Of the mean diagonal. No gradient shows what large errors in cheap channels do: those of a query and of a key
+# multiply, and they lengthen a normed head, which shrinks all of its scores.
+DAMPING = 0.25
 
 
 def score_hessians(stepper: Stepper, weights: BlockWeights, residuals: Floats) -> dict[str, Floats]:
@@ -51,9 +51,9 @@ def score_hessians(stepper: Stepper, weights: BlockWeights, residuals: Floats) -
         for role, gradient in zip("qk", _gradients(queries * scale, keys, v[n], rng), strict=True):
             by_head = norms[role].backward(rotate(gradient, back)).transpose(1, 0, 2)
             sums[role] += by_head.mT @ by_head
-    for role in gains:
+    for role in sums:
         usual = sums[role].diagonal(axis1=1, axis2=2).mean(axis=1)
-        sums[role] += NORM_DAMPING * usual[:, None, None] * np.eye(size, dtype=np.float32)
+        sums[role] += DAMPING * usual[:, None, None] * np.eye(size, dtype=np.float32)
     return sums
 
 

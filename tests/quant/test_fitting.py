@@ -97,7 +97,7 @@ def test_the_gradients_are_those_of_causal_attention():
 @pytest.mark.parametrize("family", ["qwen2", "qwen3", "glm4"])  # biases, norms, and RoPE on half of a head
 def test_a_heads_hessian_is_that_of_its_gradients_before_any_norm_and_rope(family, tmp_path, monkeypatch):
     monkeypatch.setattr("nybble.quant.weights.scores.MIN_TOKENS", 0)
-    monkeypatch.setattr("nybble.quant.weights.scores.NORM_DAMPING", 0)
+    monkeypatch.setattr("nybble.quant.weights.scores.DAMPING", 0)
     stepper, (block, _) = opened(tmp_path, model_type=family, **GROUPED)
     config, rng, size = block.config, np.random.default_rng(1), block.config.head_size
     gains = {role: rng.lognormal(0, 0.5, gain.shape).astype(np.float32) for role, gain in block.gains.items()}
@@ -157,6 +157,26 @@ def test_queries_and_keys_err_where_attention_does_not_look(family, spread, shar
     ours = errors(stepper, block, text, unseen, precisions).mean()
     monkeypatch.setattr("nybble.quant.weights.awq.score_hessians", lambda *_: {})
     assert ours < share * errors(stepper, block, text, unseen, precisions).mean()
+
+
+def test_very_unequal_channels_do_not_make_the_errors_of_queries_and_keys_multiply(tmp_path, monkeypatch):
+    stepper, (block, _) = opened(tmp_path)
+    rng, size = np.random.default_rng(1), block.config.head_size
+    slow = np.tile(np.arange(size // 2) >= size // 4, 2)
+    few = (rng.standard_normal((size, 16)) * slow[:, None] @ rng.standard_normal((16, size))) / (
+        4 * size
+    ) ** 0.5
+    for role in "qk":
+        weight, gains = block.matrices[role], rng.lognormal(0, 1.5, (size, 1))
+        heads = (few + 0.1 * np.eye(size)) @ weight.values.reshape(-1, size, weight.inputs)
+        heads *= 0.5 * gains / (np.mean(gains**2) * (heads**2).sum(axis=2).mean()) ** 0.5
+        values = heads.reshape(-1, weight.inputs).astype(np.float32)
+        block = block.updated(None, **{role: DenseWeight(weight.name, values)})
+    text, unseen = rng.standard_normal((2, WINDOWS, LENGTH, 128), np.float32)
+    precisions = {**uniform(block.config, Precision(8, 32)), "q": FOUR, "k": FOUR}
+    ours = errors(stepper, block, text, unseen, precisions).mean()
+    monkeypatch.setattr("nybble.quant.weights.awq.score_hessians", lambda *_: {})
+    assert ours < errors(stepper, block, text, unseen, precisions).mean()
 
 
 @pytest.mark.parametrize("kept_bytes", [0, Arrays.kept_bytes])
