@@ -71,7 +71,8 @@ def plan(model: str, as_json: bool, method: Method | None, **flags: Any) -> None
     else:
         click.echo("\n".join([f"{model} on {where}", "", *_table(planned), "", *_conclusion(planned, ways)]))
         if command:
-            click.echo(f"This writes the most accurate checkpoint that fits:\n  {command}")
+            given = ", from the ORIGINAL in 16 bits" * (source == "ORIGINAL")
+            click.echo(f"This writes the most accurate checkpoint that fits{given}:\n  {command}")
 
 
 def _mixed_flags(planner: Planner) -> str | None:

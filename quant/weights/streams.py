@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ...gpu.attention import AttentionShape
 from ...gpu.cpu.matmul import rms_norm
-from ...gpu.formats.base import Cut, release_pages
+from ...gpu.formats.base import Cut, Weight, release_pages
 from ...gpu.norm import Norm
 from ...models.blocks.attention import AttentionConfig
 from ...models.blocks.per_layer import PerLayerConfig
@@ -38,14 +38,23 @@ def stream_width(config: ModelConfig) -> int:
 
 
 def embed(weights: ModelWeights, windows: Windows) -> Floats:
-    config, table = weights.config, weights.embedding().dequantize()
+    config = weights.config
     stream = np.zeros((*windows.shape, stream_width(config)), np.float32)
-    stream[..., : config.hidden] = table[windows]
+    stream[..., : config.hidden] = _looked_up(weights.embedding(), windows)
     stream[..., : config.hidden] *= config.embedding_scale
     if config.per_layer:
         stream[..., config.hidden] = windows
-    release_pages(table)
     return stream
+
+
+def _looked_up(table: Weight, tokens: NDArray[np.integer]) -> Floats:
+    """Only these rows are expanded: a quantized table may be gigabytes in float32."""
+    distinct, places = np.unique(tokens, return_inverse=True)
+    rows = np.empty((len(distinct), table.inputs), np.float32)
+    for row, token in zip(rows, distinct.tolist(), strict=True):
+        row[:] = table.dequantize_rows(token, token + 1)
+    release_pages(table.data)
+    return rows[places.reshape(tokens.shape)]
 
 
 def keys_and_values(block: AttentionConfig, qkv: Floats, norm: Norm[Floats] | None) -> Floats:
@@ -61,9 +70,9 @@ def per_layer_inputs(weights: ModelWeights, block: PerLayerConfig, tokens: NDArr
     """One layer's columns of what `PerLayerInputs.fill` gives."""
     own, columns = weights.per_layer(), range(block.layer * block.width, (block.layer + 1) * block.width)
     assert own
-    embedding, table = weights.embedding().dequantize(), own.table.dequantize()
+    embedding, table = _looked_up(weights.embedding(), tokens), own.table.dequantize()
     projection = own.projection.cut(Cut(columns, range(block.hidden))).dequantize().astype(np.float32)
-    projected = rms_norm(embedding[tokens].astype(np.float32) @ projection.T, Norm(own.gain, block.norm_eps))
+    projected = rms_norm(embedding @ projection.T, Norm(own.gain, block.norm_eps))
     looked_up = table[tokens, columns.start : columns.stop].astype(np.float32)
     release_pages(table)
     inputs: Floats = (projected + looked_up * block.width**0.5) * 0.5**0.5

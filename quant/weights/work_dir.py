@@ -3,6 +3,7 @@
     .partial/job.json      the settings, which a run must share to resume
     .partial/progress.npz  the count of finished layers, and the residuals that follow them
     .partial/sensitivity.npz  the same for the first pass of `mixed`, with what it has measured
+    .partial/choices       the precisions that `mixed` gave the layers so far
     .partial/draft/        the files so far, renamed to ready/ when all are written
     .partial/moved         where the calibration file went, if the folder held one
 
@@ -33,7 +34,16 @@ from .calibration import FILE as CALIBRATION
 from .locked_folder import locked_folder, remove_if_empty
 
 PARTIAL, UNFINISHED = ".partial", ".unfinished"
-IN_PARTIAL = ("job.json", "progress.npz", "sensitivity.npz", "draft", "ready", "moved", CALIBRATION)
+IN_PARTIAL = (
+    "job.json",
+    "progress.npz",
+    "sensitivity.npz",
+    "choices",
+    "draft",
+    "ready",
+    "moved",
+    CALIBRATION,
+)
 IGNORED = (PARTIAL, "lost+found", ".DS_Store")
 SAVING_SHARE = 0.1  # of the time, at most, goes on saving progress
 
@@ -96,6 +106,12 @@ class WorkDir:
                 f"{self.folder} holds an unfinished run in which {changes}: repeat that command on the same "
                 f"files to finish it, delete {self.partial} to give it up, or give another --work-dir"
             )
+
+    def settle(self, choices: str) -> None:
+        """Layers that were written with other choices, as another device may make, will be written again."""
+        if (path := self.partial / "choices").exists() and path.read_bytes() != choices.encode():
+            (self.partial / "progress.npz").unlink(missing_ok=True)
+        write(path, choices.encode())
 
     def progress(self, stage: Stage = "progress") -> tuple[int, list[Floats]]:
         """What `save_progress` last saved. A damaged file costs only the time to start again."""

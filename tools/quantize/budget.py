@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,12 +19,14 @@ from ...models.weights import ModelWeights
 from ...quant.weights import report, survey
 from ...quant.weights.checkpoint import skipped_tensors
 from ...quant.weights.mixed import knapsack, size
-from ...quant.weights.mixed.units import EMBEDDING, Allocation, Costs, list_units
+from ...quant.weights.mixed.units import EMBEDDING, Allocation, Costs, Unit, list_units
 from ...server.engine.ipc.messages import EngineOptions
 from ...server.engine.startup.checkpoint import config_of
 from ...server.engine.startup.plan.advice import plan_mixed, shortfall
 from ...server.engine.startup.plan.planner import Planner
 from ..plan import USUAL_SESSION, planned_devices
+
+_REMEDY = "leave out --sensitivities"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -72,12 +74,10 @@ class PrecisionChooser:
         self._budget, self._planner = budget, None
         self.units = list_units(config, tied=tied, keep_embedding=budget.keep_embedding)
         self._sizes = {unit: list(map(unit.file_bytes, unit.choices)) for unit in self.units}
-        self._least = size.fixed_bytes(metadata, self.units, carried) + sum(
-            s[0] for s in self._sizes.values()
-        )
-        self.most_bytes = self._least + knapsack.most_spare(
-            self._sizes
-        )  # that the safetensors files can take
+        self._earlier = _read_costs(budget.report, self.units) if budget.report else None
+        smallest = sum(own[0] for own in self._sizes.values())
+        self._least = size.fixed_bytes(metadata, self.units, carried) + smallest
+        self.most_bytes = self._least + knapsack.most_spare(self._sizes)  # of the safetensors files
         if budget.card:
             self._planner = self._card_planner(folder, metadata)
             if not tied and self._planner.infos[0].can_offload:  # the host can hold the embedding
@@ -102,22 +102,11 @@ class PrecisionChooser:
 
     def saved_costs(self, digest: str) -> Costs | None:
         """From `--sensitivities`, which must be of the model with this digest."""
-        if (path := self._budget.report) is None:
+        if self._earlier is None:
             return None
-        remedy = "leave out --sensitivities"
-        try:
-            earlier = msgspec.convert(read_json(path), report.QuantizationReport).mixed
-        except msgspec.ValidationError as error:
-            raise NybbleError(f"{path} is not a report of `nybble quantize` ({error}): {remedy}") from None
-        if earlier is msgspec.UNSET:
-            raise NybbleError(f"{path} is not the report of a run with --method mixed: {remedy}")
-        if earlier.model != digest:
-            raise NybbleError(f"{path} is of another model, or another config.json: {remedy}")
-        known, costs = {each.name: each.kl for each in earlier.matrices}, {}
-        for unit in self.units:
-            costs[unit] = [known.get(unit.name, {}).get(report.label(each), -1) for each in unit.choices]
-            if not all(0 <= cost < math.inf for cost in costs[unit]):
-                raise NybbleError(f"{path} does not have the costs of {unit.name}: {remedy}")
+        model, costs = self._earlier
+        if model != digest:
+            raise NybbleError(f"{self._budget.report} is of another model, or another config.json: {_REMEDY}")
         return costs
 
     def _card_planner(self, folder: Path, metadata: ModelWeights) -> Planner:
@@ -133,6 +122,25 @@ class PrecisionChooser:
                 f"Give --gpu-memory-gib {needed:g} or more, a lower --session-len, or a --kv-cache or --tp"
             )
         return planner
+
+
+def _read_costs(path: Path, units: Sequence[Unit]) -> tuple[str, Costs]:
+    """From an earlier run's report, with the digest of its model."""
+    try:
+        earlier = msgspec.convert(read_json(path), report.QuantizationReport).mixed
+    except msgspec.ValidationError as error:
+        raise NybbleError(f"{path} is not a report of `nybble quantize` ({error}): {_REMEDY}") from None
+    if earlier is msgspec.UNSET:
+        raise NybbleError(f"{path} is not the report of a run with --method mixed: {_REMEDY}")
+    known, costs = {each.name: each.kl for each in earlier.matrices}, {}
+    for unit in units:
+        costs[unit] = [known.get(unit.name, {}).get(report.label(each), -1) for each in unit.choices]
+        if not all(0 <= cost < math.inf for cost in costs[unit]):
+            raise NybbleError(
+                f"{path} does not have the costs of {unit.name}, so it is of another model, or of a run with "
+                f"--keep-embedding: {_REMEDY}"
+            )
+    return earlier.model, costs
 
 
 def _flag(name: str) -> str:

@@ -145,6 +145,8 @@ def _quantize(
     if chooser and not costs:
         costs = _measure_costs(run, work, chooser, text)
     allocation: Allocation = chooser.choose(costs) if chooser and costs else {}
+    if allocation:
+        work.settle(" ".join(map(report.label, allocation.values())))
     with open_stepper(run.backend, config, weights, held_out, run.batch) as stepper:
         streams = quantize_layers(stepper, weights, text, work, method, group or 0, allocation)
         if allocation:

@@ -86,9 +86,10 @@ def probed_windows(windows: int) -> int:
 
 
 def probe_bytes(config: ModelConfig, windows: int) -> int:
-    """A bound on those that exist at once."""
+    """A bound on those that exist at once, and on a layer's trial matrices, which are in 16 bits."""
     kinds = {kind for block in config.blocks for kind in unit_roles(block)}
-    return 4 * (3 + POOLED * len(kinds)) * probed_windows(windows) * PROBE_LENGTH * stream_width(config)
+    probes = 4 * (3 + POOLED * len(kinds)) * probed_windows(windows) * PROBE_LENGTH * stream_width(config)
+    return probes + 2 * max(sum(map(math.prod, layer)) for layer in layer_shapes(config))
 
 
 class _Prober:

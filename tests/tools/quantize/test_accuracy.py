@@ -172,6 +172,7 @@ def test_dead_channels_and_empty_groups_give_finite_scales(method, options, tmp_
         ("awq", {"model_type": "qwen3_moe"}),
         ("rtn", {}),
         ("smooth", {}),
+        pytest.param("mixed", {"model_type": "qwen3_moe"}, marks=pytest.mark.exhaustive),
         *(pytest.param(method, HYBRID, marks=pytest.mark.exhaustive) for method in ("awq", "smooth")),
         *(pytest.param(method, LATENT, marks=pytest.mark.exhaustive) for method in ("awq", "smooth")),
     ],

@@ -14,25 +14,31 @@ from click.testing import CliRunner
 from safetensors.numpy import load_file, save_file
 
 from nybble import NybbleError
+from nybble.gpu.formats.int8 import Int8Weight
 from nybble.gpu.sampling import Sampling
 from nybble.gpu.spans import DrafterCosts
+from nybble.models.checkpoint.reader import open_weights
 from nybble.models.config import read_config
-from nybble.quant.weights import layerwise
-from nybble.quant.weights.mixed import sensitivity
+from nybble.quant.weights import layerwise, streams
+from nybble.quant.weights.arrays import gpu_arrays
+from nybble.quant.weights.mixed import knapsack, sensitivity
 from nybble.quant.weights.mixed.units import list_units
+from nybble.quant.weights.precision import Precision
 from nybble.quant.weights.stepper import Stepper
 from nybble.server.engine.ipc.messages import EngineOptions, Generate
 from nybble.server.engine.loop import StepLoop
+from nybble.server.engine.startup.plan.advice import plan_mixed
 from nybble.server.engine.startup.start import start_runner
 from nybble.server.text.tokenizer.tokenizer import Tokenizer
 from nybble.tools.cli import nybble
 from nybble.tools.dev.synthetic.decoder import GEMMA4_WHOLE, write_checkpoint
 from nybble.tools.dev.synthetic.vision import write_vision_checkpoint
-from nybble.tools.quantize import job
-from nybble.tools.quantize.budget import MixedBudget
+from nybble.tools.quantize import job, machine
+from nybble.tools.quantize.budget import MixedBudget, PrecisionChooser
 from nybble.tools.quantize.job import quantize
 from support import oracle, speculation, stored_formats
 from support.scoring import worst_error
+from support.strict_cupy import StrictCupy
 
 exhaustive = pytest.mark.exhaustive
 SIZE_GB = 0.00027  # of a tied model that takes from 0.19 to 0.35 MB
@@ -137,6 +143,26 @@ def test_the_costs_add_up_to_the_divergence_of_the_smallest_model(model, mix, sh
         assert each["4/128"] > each["4/64"] > each["4/32"] > 50 * each["8"] > 0
 
 
+@exhaustive
+def test_cupy_and_the_kernels_find_the_costs_that_numpy_does(options, tmp_path, monkeypatch):
+    def on_cupy(stack, backend, device):
+        return stack.enter_context(gpu_arrays(device, StrictCupy(device), 7))
+
+    def measured(device):
+        own = replace(options, calib_samples=2, calib_seqlen=32, eval_samples=1, device=device)
+        return quantize(source, tmp_path / device, own, method="mixed", budget=MixedBudget(size_gb=1.4e-4))
+
+    source = str(
+        write_checkpoint(tmp_path / "in", num_hidden_layers=1, intermediate_size=160, dtype="bfloat16")
+    )
+    on_cpu = measured("cpu")
+    monkeypatch.setattr(machine, "_open_arrays", on_cupy)
+    on_card = measured("emulator")
+    assert {each.bits for each in on_card.mixed.matrices} == {4, 8}
+    for ours, theirs in zip(on_card.mixed.matrices, on_cpu.mixed.matrices, strict=True):
+        assert ours.kl == pytest.approx(theirs.kl, rel=0.3)
+
+
 @pytest.mark.parametrize("device", ["cpu", "emulator"])
 def test_it_serves(made, device):
     folder, _, plain = made
@@ -184,6 +210,7 @@ def test_another_size_reuses_the_costs(source, model, made, mix, tmp_path, monke
         (source, tmp_path / "kept", "does not have the costs of embedding"),
         (source, made[0] / "config.json", "is not a report"),
         (model, made[0], "is of another model"),
+        (write_checkpoint(tmp_path / "alike", tie_word_embeddings=True), made[0], "or another config.json"),
     ):
         with pytest.raises(NybbleError, match=message):
             mix(other, tmp_path / "refused", sensitivities=earlier)
@@ -208,8 +235,47 @@ def test_a_run_that_is_interrupted_at_each_stage_resumes_to_the_same_bytes(
     monkeypatch.setattr(layerwise, "quantize_block", fail)
     with pytest.raises(NybbleError, match=r"unfinished run in which --size-gb was 0\.00027"):
         mix(source, tmp_path, size_gb=1)
-    mix(source, tmp_path, size_gb=SIZE_GB)
+    assert mix(source, tmp_path, size_gb=SIZE_GB).mixed == made[1].mixed
     assert shards(tmp_path) == shards(made[0])
+
+
+def test_probing_resumes_between_layers_to_the_same_costs(source, mix, tmp_path, monkeypatch):
+    def trials(stepper, block, units, *rest):
+        layers.append(units[0].layer)
+        if layers == [0, 0, 1]:
+            raise KeyboardInterrupt
+        return usual(stepper, block, units, *rest)
+
+    def stop(chooser, costs):
+        found.append(list(costs.values()))
+        raise KeyboardInterrupt
+
+    usual, layers, found = sensitivity.block_trials, [], []
+    monkeypatch.setattr(sensitivity, "POOLED", 1)
+    monkeypatch.setattr(sensitivity, "block_trials", trials)
+    monkeypatch.setattr(PrecisionChooser, "choose", stop)
+    for folder in ("resumed", "resumed", "whole"):
+        with pytest.raises(KeyboardInterrupt):
+            mix(source, tmp_path / folder)
+    assert layers == [0, 0, 1, 1, 1, 0, 0, 1, 1] and found[0] == found[1]
+
+
+def test_layers_that_were_written_with_other_choices_are_written_again(
+    source, made, mix, tmp_path, monkeypatch
+):
+    with monkeypatch.context() as patch, pytest.raises(AssertionError):
+        patch.setattr(knapsack, "allocate", lambda costs, *_: {unit: unit.choices[0] for unit in costs})
+        patch.setattr(layerwise, "fit_table", fail)
+        mix(source, tmp_path, size_gb=SIZE_GB, sensitivities=made[0])
+    mix(source, tmp_path, size_gb=SIZE_GB, sensitivities=made[0])
+    assert shards(tmp_path) == shards(made[0])
+
+
+def test_a_quantized_embedding_is_not_expanded_whole(made, monkeypatch):
+    weights, windows = open_weights(made[0], read_config(made[0])), np.array([[7, 319, 7, 8]], np.int32)
+    whole, usual = weights.embedding().dequantize(), Int8Weight.dequantize
+    monkeypatch.setattr(Int8Weight, "dequantize", lambda self: usual(self) if self.outputs <= 8 else fail())
+    assert np.array_equal(streams.embed(weights, windows), whole[windows])
 
 
 def test_what_plan_offers_fills_the_card(source, made, text, tmp_path):
@@ -255,6 +321,8 @@ def test_plan_takes_the_lower_of_two_limits_as_serve_does(source):
         ("--method mixed --gpu-memory-gib 8 --size-gb 1", "two budgets"),
         ("--method mixed --session-len 64", "--session-len is for fitting a card: add --gpu-memory-gib"),
         ("--method mixed --group-size 32", "leave out --group-size"),
+        ("--method mixed --sensitivities {source}", "quantization_report.json: No such file"),
+        ("--method mixed --sensitivities {source}/config.json", "is not a report"),
         ("--size-gb 1", "--size-gb is for --method mixed"),
         ("--method rtn --gpu-memory-gib 8", "--gpu-memory-gib is for --method mixed"),
     ],
@@ -263,7 +331,9 @@ def test_a_bad_budget_is_refused_before_any_weight_is_fetched(source, flags, mes
     monkeypatch.setattr(Stepper, "run", fail)
     monkeypatch.setattr(job, "resolve_model", lambda _, weights=True: fail() if weights else source_folder)
     source_folder = shutil.copytree(source, tmp_path / "hub", ignore=shutil.ignore_patterns("*.safetensors"))
-    result = run("quantize", "someone/model", "--work-dir", tmp_path / "out", *flags.split())
+    result = run(
+        "quantize", "someone/model", "--work-dir", tmp_path / "out", *flags.format(source=source).split()
+    )
     assert result.exit_code == 1 and message in result.output, result.output
     assert not (tmp_path / "out").exists()
 
@@ -299,6 +369,14 @@ def test_every_kind_of_block(family, options, text, tmp_path):
     assert report.accuracy.kl == pytest.approx(divergence(source, plain := unpacked(out), text, 32), rel=0.01)
     runner, _ = start_runner(EngineOptions(folder=str(out), device="cpu", dtype="float32"))
     assert worst_error(runner, plain, prompt_lengths=[9]) < 1e-3
+    for ranks in (1, 2):  # what a card's budget goes by is what `plan` finds in the files
+        card = {"gpu_memory_gib": 8, "session_len": 64, "tp": ranks}
+        chooser = PrecisionChooser(MixedBudget(card=card), source, open_weights(source, read_config(source)))
+        chosen = [Precision(each.bits, each.group_size) for each in report.mixed.matrices]
+        foreseen = plan_mixed(chooser._planner, dict(zip(chooser.units, chosen, strict=True))).ranks
+        found = run("plan", out, "--json", "--gpu-memory-gib=8", "--session-len=64", f"--tp={ranks}").stdout
+        sizes = [(rank["weights_bytes"], rank["workspace_bytes"]) for rank in json.loads(found)["ranks"]]
+        assert sizes == [(rank.weights, rank.workspace) for rank in foreseen]
 
 
 @exhaustive
