@@ -18,7 +18,7 @@ from .stepper import Stepper
 
 TOKENS, LENGTH = 2048, 256  # that are sampled in all, and from the start of a window
 MIN_TOKENS = 8  # for each channel of a head. With fewer, the rounding would follow chance correlations.
-# Of the mean diagonal. No gradient shows what large errors in cheap channels do: those of a query and of a key
+# Of the mean diagonal. No gradient shows what large errors in cheap channels do: a query's and a key's
 # multiply, and they lengthen a normed head, which shrinks all of its scores.
 DAMPING = 0.25
 
