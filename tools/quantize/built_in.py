@@ -29,6 +29,7 @@ SOURCE = "the built-in text"
 FOLDER = Path(__file__).with_name("texts")
 KINDS = ("chat", "prose", "technical", "languages")
 TURN = re.compile(r"^(system|user|assistant): ", re.MULTILINE)
+BUILT_IN_WINDOWS = 32  # of 512 tokens, which it about fills. By default none of it goes unused.
 REPLACED = 1 / 8  # of the tokens of a passage that is used again
 
 Passage = list[int]

@@ -17,6 +17,7 @@ from ..options import POSITIVE, device_flag
 from ..plan import CARD_FLAGS, USUAL_SESSION
 from . import job
 from .budget import MixedBudget
+from .built_in import BUILT_IN_WINDOWS
 from .corpus import NAMED
 from .windows import MIN_LENGTH
 
@@ -41,7 +42,7 @@ _SHARED = (
         type=_COUNT,
         metavar="N",
         help=f"Windows to calibrate on. By default, {GPU.calibration_windows} on a GPU, "
-        f"or else {HOST.calibration_windows}.",
+        f"or else {BUILT_IN_WINDOWS} of the built-in text or {HOST.calibration_windows} of another.",
     ),
     click.option(
         "--calib-seqlen",

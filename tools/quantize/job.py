@@ -38,7 +38,7 @@ from ...quant.weights.work_dir import WorkDir, claim, write
 from ...server.engine.ipc.messages import DeviceName
 from ...server.text.tokenizer.tokenizer import Tokenizer
 from .budget import MixedBudget, PrecisionChooser
-from .built_in import built_in_text
+from .built_in import BUILT_IN_WINDOWS, built_in_text
 from .machine import open_stepper, require_memory
 from .windows import Sizes, first_windows, from_saved, from_text, trimmed, vocabulary_digest
 
@@ -253,7 +253,9 @@ class _Run:
     def _find_text(self, options: Options, calibrated: bool) -> tuple[Sizes, Calibration | None]:
         name, context, saved = options.calib_dataset, self.config.context, None
         usual = Sizes(self.backend.profile.calibration_windows, HELD_OUT, min(LENGTH, context))
-        if name is not None:
+        if name is None:
+            usual = Sizes(max(usual.samples, BUILT_IN_WINDOWS), usual.held_out, usual.length)
+        else:
             path = Path(name).expanduser()
             path = path / calibration.FILE if (path / calibration.FILE).is_file() else path
             if path.suffix.lower() == ".safetensors":

@@ -10,6 +10,7 @@ import pytest
 from nybble.server.text.templates.template import ChatTemplate
 from nybble.server.text.tokenizer.tokenizer import Tokenizer
 from nybble.tools.quantize.built_in import built_in_text
+from nybble.tools.quantize.job import Options, quantize
 from nybble.tools.quantize.windows import Sizes, from_text
 
 
@@ -69,3 +70,11 @@ def test_any_size_can_be_had(tokenizer, sizes):
     found = built_in_text(tokenizer, sizes)
     assert found.windows.shape == (sizes.samples, sizes.length)
     assert found.held_out.shape == (sizes.held_out, sizes.length)
+
+
+def test_the_default_takes_more_windows_of_it_than_of_a_file(model, text, tmp_path):
+    def windows(name, dataset):
+        options = Options(calib_dataset=dataset, calib_seqlen=8, eval_samples=1, device="cpu")
+        return quantize(model, tmp_path / name, options, method="smooth").calibration_windows
+
+    assert (windows("a", None), windows("b", str(text))) == (32, 16)
