@@ -72,7 +72,7 @@ def original(request, tmp_path_factory):
 )
 def test_the_language_model_is_quantized_and_still_sees(original, tmp_path, command, engine):
     source, encoder, owed = original
-    flags = f"--work-dir {tmp_path} --calib-samples 8 --calib-seqlen 64 --device cpu"
+    flags = f"--work-dir {tmp_path} --calib-seqlen 64 --device cpu"
     result = CliRunner().invoke(nybble, f"lite {command} {source} {flags}", catch_exceptions=False)
     assert result.exit_code == 0, result.output
 
