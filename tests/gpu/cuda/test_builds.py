@@ -137,8 +137,12 @@ def test_every_variant_builds_without_spills_and_fits_the_card(arch, dtype, part
 
 @pytest.mark.builds
 @pytest.mark.parametrize(("source", "shared_bytes"), hopper_cases(*DTYPES))
-def test_so_do_hoppers_and_nothing_disturbs_their_products(source, shared_bytes):
-    check_hopper_build(source, shared_bytes)
+def test_so_do_hoppers_and_nothing_disturbs_their_products(source, shared_bytes, request):
+    # CUDA 12 builds them every time.
+    record = BuildRecord(request.config.getoption("build_record") if nvrtc.version()[0] > 12 else None)
+    code = check_hopper_build, check_builds, usage, *map(inspect.getmodule, (product_faults, disassemble))
+    with record.case(request.node.callspec.id, 90, [source], *map(inspect.getsource, code), shared_bytes):
+        check_hopper_build(source, shared_bytes)
 
 
 @pytest.mark.exhaustive
