@@ -35,22 +35,9 @@ def write_layer(
     index: int,
     layer: list[BlockWeights],
     scales: Mapping[str, ChannelScales],
+    mixed: bool,
 ) -> None:
-    _write_shard(
-        shard_path(folder, config, index),
-        layer_tensors(config, index, layer),
-        **scales_metadata(index, scales),
-    )
-
-
-def write_mixed_layer(
-    folder: Path,
-    config: ModelConfig,
-    index: int,
-    layer: list[BlockWeights],
-    scales: Mapping[str, ChannelScales],
-) -> None:
-    tensors = layer_tensors(config, index, layer, mixed=True)
+    tensors = layer_tensors(config, index, layer, mixed=mixed)
     _write_shard(shard_path(folder, config, index), tensors, **scales_metadata(index, scales))
 
 

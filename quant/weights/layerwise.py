@@ -13,7 +13,7 @@ from ...models.weights import ModelWeights
 from .arrays import Floats
 from .awq import quantize_block
 from .calibration import Calibration, Statistics, measure_block
-from .checkpoint import shard_path, write_layer, write_mixed_layer
+from .checkpoint import shard_path, write_layer
 from .fitting import Residuals
 from .folded import folded_scales
 from .mixed.units import HEAD, Allocation, layer_precisions
@@ -73,12 +73,12 @@ def quantize_layers(
     else:
         done = 0
         streams = [embed(weights, calibration.windows) for _ in range(0 if known else STREAMS[method])]
-    left, write = range(done, len(config.layers)), write_mixed_layer if method == "mixed" else write_layer
+    left = range(done, len(config.layers))
     for index in tqdm(left, "Quantizing", len(config.layers), initial=done, unit="layer", leave=False):
         with layer_of(weights, index) as layer:
             blocks = [quantized(index, block, streams) for block in layer]
             scales = {} if method == "rtn" else folded_scales(layer, blocks)
-            write(work.draft, config, index, blocks, scales)
+            write_layer(work.draft, config, index, blocks, scales, method == "mixed")
             del blocks  # before the next layer's are made
         work.save_progress(index + 1, streams, always=index + 1 == len(config.layers))
     return streams

@@ -85,10 +85,8 @@ def _knows_tool_role(template: ChatTemplate) -> bool:
     def with_results(role: str) -> str:
         return template.probe([_USER, _ANSWER, *[{"role": role, "content": PROBE}] * 2], None)
 
-    written = with_results("tool")
-    return written.count(PROBE) == 2 and written.lower() != with_results(_SECOND).lower().replace(
-        _SECOND, "tool"
-    )
+    written, as_any_role = with_results("tool"), with_results(_SECOND).lower().replace(_SECOND, "tool")
+    return written.count(PROBE) == 2 and written.lower() != as_any_role
 
 
 def _kinds_that_join_parts(template: ChatTemplate, shape: HistoryShape) -> set[str]:

@@ -229,7 +229,7 @@ def test_a_run_that_is_interrupted_at_each_stage_resumes_to_the_same_bytes(
 
     interrupted(sensitivity, "head_hessian")
     monkeypatch.setattr(sensitivity, "block_trials", fail)
-    interrupted(layerwise, "write_mixed_layer")
+    interrupted(layerwise, "write_layer")
     monkeypatch.setattr(sensitivity, "head_hessian", fail)
     interrupted(layerwise, "fit_table")
     monkeypatch.setattr(layerwise, "quantize_block", fail)
