@@ -219,6 +219,29 @@ def test_a_lost_grammar_checker_is_replaced(model, number, moment):
         assert not is_alive(checker) and server.health() == 200 and "Traceback" not in server.log
 
 
+FREEZING_TRIAL = """
+import os, pathlib, signal, sys
+def freeze():
+    if not (note := pathlib.Path({note!r})).exists():
+        note.write_text(str(os.getpid()))
+        os.kill(os.getpid(), signal.SIGSTOP)
+if "nybble.server.text.grammar.worker" in sys.orig_argv:
+    os.register_at_fork(after_in_child=freeze)
+"""
+
+
+@pytest.mark.exhaustive
+@pytest.mark.faults
+def test_so_is_a_trial_that_freezes_before_it_is_tied_to_its_parent(model, tmp_path, monkeypatch):
+    """It holds the checker's pipes, so the checker's end alone would show nothing."""
+    note = tmp_path / "frozen"
+    (tmp_path / "sitecustomize.py").write_text(FREEZING_TRIAL.format(note=str(note)))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    with served(model, *FLAGS) as server:
+        assert server.post("/v1/completions", **matching("b"))["choices"][0]["text"] == "b"
+        wait_for_all_to_end([int(note.read_text())])
+
+
 FAULTY_ENGINE = """
 import sys, time
 if "nybble.server.engine.ipc.process" in sys.orig_argv:

@@ -8,8 +8,9 @@ from collections.abc import Mapping, Sequence
 
 from ....gpu.cpu.gate import LOOPBACK
 from ....gpu.cuda import nccl
+from ...orphans import kill_group
 from ..ipc.messages import EngineOptions
-from ..ipc.spawn import ChildProcess, describe_exit, kill_group
+from ..ipc.spawn import ChildProcess, describe_exit
 from .process_group import RankConfig
 from .supervisor import KILL_SECONDS, RankProcess
 

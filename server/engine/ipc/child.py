@@ -10,8 +10,9 @@ from typing import Self
 import msgspec
 
 from ...limits import EXIT_SECONDS, UNHEALTHY_SECONDS
+from ...orphans import kill_group
 from .messages import EngineOptions, Failed, TokenBytes
-from .spawn import ChildProcess, describe_exit, kill_group
+from .spawn import ChildProcess, describe_exit
 from .watchdog import BEAT_SECONDS, Watchdog
 from .wire import LENGTH, Command, Report, frame
 

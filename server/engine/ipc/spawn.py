@@ -5,7 +5,6 @@ A child talks to its parent on sockets that it inherits. watchdog.py tells when 
 
 from __future__ import annotations
 
-import os
 import signal
 import socket
 import subprocess
@@ -64,12 +63,6 @@ def attach_to_parent() -> list[socket.socket]:
     for each in sockets:
         each.set_inheritable(False)  # a compiler that outlives the child must not hide its exit
     return sockets
-
-
-def kill_group(pid: int) -> None:
-    """Kill a child and any compiler that it has started. Its own children die with their parent."""
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(pid, signal.SIGKILL)
 
 
 def describe_exit(status: int) -> str:

@@ -23,6 +23,7 @@ import msgspec
 
 from ...fair_semaphore import FairSemaphore
 from ...limits import SILENCE_SECONDS
+from ...orphans import kill_group
 from .lark import Constraint, Grammar
 
 MAX_GRAMMAR_CHARACTERS = 256 << 10
@@ -136,7 +137,7 @@ class _Queue:
     def close(self) -> None:
         self.closed = True
         if process := self._process:
-            process.kill()
+            _kill(process)
         self.thread.shutdown()
         self._end_process()
 
@@ -154,7 +155,13 @@ class _Queue:
     def _end_process(self) -> None:
         if self._process:
             with suppress(BrokenPipeError), self._process:
-                self._process.kill()
+                _kill(self._process)
+
+
+def _kill(process: subprocess.Popen[bytes]) -> None:
+    """With its child, which holds the pipes, and may have frozen before it could `die_with_parent`."""
+    if process.returncode is None:  # or the id may be another's by now
+        kill_group(process.pid)
 
 
 def _ask(process: subprocess.Popen[bytes], request: bytes) -> bytes:
@@ -162,7 +169,7 @@ def _ask(process: subprocess.Popen[bytes], request: bytes) -> bytes:
     assert process.stdin and process.stdout
     unsent, line = request + b"\n", b"\n"
     while line == b"\n":  # an empty line is a heartbeat
-        deadline = threading.Timer(SILENCE_SECONDS, process.kill)
+        deadline = threading.Timer(SILENCE_SECONDS, _kill, [process])
         deadline.start()
         try:
             process.stdin.write(unsent)

@@ -9,9 +9,10 @@ import time
 import pytest
 
 from nybble.server.engine.ipc import watchdog
-from nybble.server.engine.ipc.spawn import ChildProcess, describe_exit, kill_group
+from nybble.server.engine.ipc.spawn import ChildProcess, describe_exit
 from nybble.server.engine.ipc.watchdog import BEAT, Watchdog
 from nybble.server.limits import UNHEALTHY_SECONDS
+from nybble.server.orphans import kill_group
 
 TICKS = round(1 / watchdog.BEAT_SECONDS)  # in a second
 
