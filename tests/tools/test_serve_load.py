@@ -29,8 +29,9 @@ def model(tmp_path_factory):
     return write_checkpoint(tmp_path_factory.mktemp("model"), max_position_embeddings=32768)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def server(model):
+    """A new one for each test, since they count its log's lines and its queue's places."""
     with served(model, *FLAGS, "--max-queue", "64") as server:
         yield server
 
