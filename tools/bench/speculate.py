@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from dataclasses import replace
+from statistics import median
 from typing import Any
 
 import click
@@ -61,7 +62,7 @@ class SpeculateRow(msgspec.Struct):
     drafted: int
     accepted: int
     same_text: bool
-    speedup: float  # from the first token to the last
+    speedup: float  # the median of the rounds' ratios, from the first token to the last
     text: str
 
     def cells(self) -> dict[str, str]:
@@ -90,6 +91,20 @@ def _answer(runner: Runner, loop: StepLoop, request: Generate) -> tuple[list[int
     return tokens, steps, time.perf_counter() - start
 
 
+def _compare(task: str, runner: Runner, pieces: TokenBytes, request: Generate, rounds: int) -> SpeculateRow:
+    """The counts are of the last round. Each has new loops, so it learns nothing from those before."""
+    speedups, same = [], True
+    for _ in range(rounds):
+        plain_loop = StepLoop(runner, replace(runner.limits, drafts=0), pieces)
+        plain, _, plain_seconds = _answer(runner, plain_loop, request)
+        tokens, steps, seconds = _answer(runner, loop := StepLoop(runner, pieces=pieces), request)
+        speedups.append(plain_seconds / seconds)
+        same &= tokens == plain
+    text = b"".join(pieces.pieces[id] for id in tokens).decode(errors="replace")
+    drafts = loop.stats.drafted, loop.stats.accepted
+    return SpeculateRow(task, len(tokens), steps, *drafts, same, median(speedups), text)
+
+
 @click.command()
 @click.argument("model")
 @device_flag
@@ -106,8 +121,11 @@ def _answer(runner: Runner, loop: StepLoop, request: Generate) -> tuple[list[int
     multiple=True,
     help="Only this one. It may be repeated.",
 )
+@click.option("--rounds", type=click.IntRange(1, 100), metavar="N", default=3, help="Of each, in turn.")
 @json_flag
-def speculate(model: str, max_tokens: int, tasks: tuple[str, ...], as_json: bool, **flags: Any) -> None:
+def speculate(
+    model: str, max_tokens: int, tasks: tuple[str, ...], rounds: int, as_json: bool, **flags: Any
+) -> None:
     """Count the tokens a step that speculation gets from MODEL, and check that its text is the same.
 
     MODEL is a folder or a Hugging Face id, of a model that follows instructions. --speculate is ngram, unless
@@ -138,12 +156,7 @@ def speculate(model: str, max_tokens: int, tasks: tuple[str, ...], as_json: bool
         if task == POOR_DRAFTS:
             no_repeats = Sampling(frequency_penalty=100, temperature=0)
             request = Generate(0, request.prompt, max_tokens, no_repeats, rules=TokenRules(few.tobytes()))
-        plain_loop = StepLoop(runner, replace(runner.limits, drafts=0), pieces)
-        plain, _, plain_seconds = _answer(runner, plain_loop, request)
-        tokens, steps, seconds = _answer(runner, loop := StepLoop(runner, pieces=pieces), request)
-        answer = b"".join(vocabulary.pieces[id] for id in tokens).decode(errors="replace")
-        drafts, speedup = (loop.stats.drafted, loop.stats.accepted), plain_seconds / seconds
-        rows.append(SpeculateRow(task, len(tokens), steps, *drafts, tokens == plain, speedup, answer))
+        rows.append(_compare(task, runner, pieces, request, rounds))
     click.echo(json_text(rows) if as_json else columns([row.cells() for row in rows]))
     if (
         (costs := runner.limits.drafter) and not as_json and options.device != "emulator"
