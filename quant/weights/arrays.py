@@ -33,7 +33,6 @@ class Arrays:
     """On the host, whichever device runs the decoder."""
 
     xp: Any = np
-    piece = 1 << 17  # elements to work on at a time: here, what stays in the cache
     kept_bytes = 1 << 29  # of a block's activations, the most that are kept to save running it again
 
     def __init__(self, device: Device) -> None:
@@ -57,18 +56,14 @@ class Arrays:
     def make_room(self) -> None:
         """Give cached memory back, for the decoder, which allocates from the same card."""
 
-    def round_run(self, *, codes: Tensor, errors: Tensor, top: int, **given: Tensor) -> None:
-        """Round a run of inputs, filling `codes` and `errors`. round_run.cu describes the arrays."""
-        weights, feedback = given["weights"], given["feedback"]
-        for j, group in reversed(list(enumerate(given["groups"]))):
-            wanted = weights[j] + given["pushed"][j] + feedback[j + 1 :, j] @ errors[j + 1 :]
-            step, zero = given["steps"][group], given["zeros"][group]
-            codes[j] = code = np.minimum(np.maximum(np.rint(wanted / step) + zero, 0), top)
-            errors[j] = weights[j] - (code - zero) * step
+    def round_run(self, *, feedback: Tensor, top: int, codes: Tensor, errors: Tensor) -> None:
+        """round_run.cu describes the arrays."""
+        for j in reversed(range(len(errors))):
+            np.minimum(np.maximum(np.rint(feedback[j, j:] @ errors[j:]), 0), top, out=codes[j])
+            errors[j] -= codes[j]
 
 
 class GpuArrays(Arrays):
-    piece = 1 << 25  # enough to hide a launch
     kept_bytes = 0  # a block runs quickly, and memory is short
 
     def __init__(self, device: KernelDevice, cupy: Any) -> None:
@@ -99,8 +94,8 @@ class GpuArrays(Arrays):
         """One launch, where array operations would take several for each input."""
         assert all(tensor.flags.c_contiguous for tensor in tensors.values())
         arrays = {name: DeviceArray(each.data.ptr, each.shape, each.dtype) for name, each in tensors.items()}
-        kernel, (inputs, outputs) = self._kernels[ROUND_SOURCE], tensors["weights"].shape
-        kernel.launch((-(-outputs // kernel.threads),), inputs=inputs, outputs=outputs, top=top, **arrays)
+        kernel, (inputs, columns) = self._kernels[ROUND_SOURCE], tensors["errors"].shape
+        kernel.launch((-(-columns // kernel.threads),), inputs=inputs, columns=columns, top=top, **arrays)
 
     def _widened(self, bits: Tensor) -> Tensor:
         """By a shift, since CuPy's own bfloat16 needs more of CUDA's headers."""

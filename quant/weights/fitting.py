@@ -12,7 +12,7 @@ from ...gpu.formats.dense import DenseWeight
 from ...models.blocks.block import BlockWeights
 from ...models.config import ModelConfig
 from .arrays import Arrays, Floats, Tensor
-from .hessian import Hessian
+from .hessian import Groups, Hessian
 from .precision import Precision
 from .rounding import round_gptq, transposed
 from .scales import Sources, fold_into_norm, search_scales
@@ -63,11 +63,11 @@ class Sums:
             self._cross += x.T @ self._missing[: self._waiting]
             self._waiting = 0
 
-    def solve(self, name: str) -> tuple[Hessian, Tensor]:
+    def solve(self, name: str, groups: Groups) -> tuple[Hessian, Tensor]:
         """The Hessian, and a matrix R such that X·R supplies some of what is missing."""
         self._multiply()
         require_finite(name, [float(self._squares.diagonal().sum()), float(self._cross.sum())])
-        hessian = Hessian(self.arrays, self._squares, self._tokens, self.arrays.host(self._power))
+        hessian = Hessian(self.arrays, self._squares, self._tokens, self.arrays.host(self._power), groups)
         return hessian, hessian.solve(self._cross)
 
 
@@ -83,7 +83,7 @@ class InputFit:
         norm: str | None = None,
     ) -> None:
         self._arrays, (first, _) = sums.arrays, parts[0]
-        self._hessian, self._correction = sums.solve(first.name)
+        self._hessian, self._correction = sums.solve(first.name, [each.group for _, each in parts])
         bits = min(precision.bits for _, precision in parts)  # beside 4 bits, the errors of 8 do not count
         group = max(precision.group or first.inputs for _, precision in parts if precision.bits == bits)
         matrices = (transposed(sums.arrays, part) for part, precision in parts if precision.bits == bits)
@@ -101,7 +101,7 @@ class OutputFit:
 
     def __init__(self, sums: Sums, weight: DenseWeight, sources: Sources, precision: Precision) -> None:
         self._arrays, self._weight, self._sources, self._precision = sums.arrays, weight, sources, precision
-        self._hessian, self._matrix = sums.solve(weight.name)
+        self._hessian, self._matrix = sums.solve(weight.name, [precision.group])
         self._matrix += transposed(sums.arrays, weight)
         group = precision.group or weight.inputs
         self.wanted = search_scales(sums.arrays, [self._matrix], self._hessian.costs, group, sources)

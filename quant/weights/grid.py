@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .arrays import Arrays, Floats, Tensor
+from .arrays import Arrays, Tensor
 from .precision import Precision
 
 MIN_STEP, MAX_STEP = 2.0**-24, 65504.0  # float16's range
-SHRINKS = (1.0, 0.975, 0.95, 0.925, 0.9)
+# Of a group's range, by its size. The fewer its weights, the more the best grid beats the others by chance.
+SHRINKS = {32: np.linspace(0.88, 1.1, 12), 64: np.linspace(0.86, 1.04, 10), 128: np.linspace(0.88, 1, 5)}
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,30 +27,13 @@ def spanning_grid(arrays: Arrays, groups: Tensor, precision: Precision) -> Grid:
     return _shrunk(arrays, *_ends(arrays, groups), 1.0, precision)
 
 
-def search_grid(arrays: Arrays, groups: Tensor, costs: Floats, precision: Precision) -> Grid:
-    """AWQ's clip search: a narrower range loses the extremes, and has finer steps for all the rest."""
-    if precision.symmetric:  # so fine a grid gains nothing by it
-        return spanning_grid(arrays, groups, precision)
-    xp, (count, group, outputs) = arrays.xp, groups.shape
-    found = Grid(xp.empty((count, outputs), np.float32), xp.empty((count, outputs), np.float32))
-    weights = arrays.floats(costs.reshape(count, 1, group))
-    together = max(1, arrays.piece // (group * outputs))
-    for some in (slice(first, first + together) for first in range(0, count, together)):
-        ends, least = _ends(arrays, groups[some]), None
-        for shrink in SHRINKS:
-            grid = _shrunk(arrays, *ends, shrink, precision)
-            exact = groups[some] / grid.steps[:, None]
-            exact += grid.zeros[:, None]
-            exact -= xp.rint(exact).clip(0, precision.top)
-            exact *= exact
-            loss = (weights[some] @ exact)[:, 0] * grid.steps * grid.steps
-            if least is None:
-                least, found.steps[some], found.zeros[some] = loss, grid.steps, grid.zeros
-                continue
-            found.steps[some] = xp.where(loss < least, grid.steps, found.steps[some])
-            found.zeros[some] = xp.where(loss < least, grid.zeros, found.zeros[some])
-            least = xp.minimum(loss, least)
-    return found
+def candidate_grids(arrays: Arrays, group: Tensor, precision: Precision) -> Grid:
+    """[candidates][outputs], for one [inputs][outputs] group.
+
+    As in AWQ's clip search, a narrower range loses the extremes, and has finer steps for all the rest.
+    """
+    shrinks = arrays.floats(SHRINKS[len(group)][:, None])
+    return _shrunk(arrays, *_ends(arrays, group[None]), shrinks, precision)
 
 
 def _ends(arrays: Arrays, groups: Tensor) -> tuple[Tensor, Tensor]:
@@ -57,7 +41,7 @@ def _ends(arrays: Arrays, groups: Tensor) -> tuple[Tensor, Tensor]:
     return arrays.xp.minimum(groups.min(axis=1), 0), arrays.xp.maximum(groups.max(axis=1), 0)
 
 
-def _shrunk(arrays: Arrays, low: Tensor, high: Tensor, shrink: float, precision: Precision) -> Grid:
+def _shrunk(arrays: Arrays, low: Tensor, high: Tensor, shrink: Tensor | float, precision: Precision) -> Grid:
     top = precision.top
     if precision.symmetric:  # about a zero of 128, with code 0 to spare
         high = arrays.xp.maximum(high, -low)

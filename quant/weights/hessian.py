@@ -2,31 +2,43 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ...gpu.formats.int4 import GROUP_SIZES
 from .arrays import Arrays, Floats, Tensor
 
-BLOCK = 128  # the side of the squares that the host factorizes
+BLOCK = 128  # the side of the squares that the host factorizes. No group is larger.
 MIN_DAMPING, DAMPING = 0.1, 0.6  # the first is for text that is unlike the calibration's
 CONDITIONING = 1e-3  # of the diagonal: it keeps a sink's large terms from drowning the rest in float32
+
+Groups = Iterable[int | None]  # the sizes that it will round in. Each constrains the order, at a small loss.
 
 
 class Hessian:
     """Damped, with its inputs in `order` of rising power, and with its Cholesky factor L.
 
     Inputs are rounded last to first, so the strongest have the most others to compensate for their errors.
-    That is GPTQ's act-order.
+    That is GPTQ's act-order. But a group's inputs stay together, so that its grid can be chosen in its turn.
     """
 
-    def __init__(self, arrays: Arrays, sums: Tensor, tokens: int, power: Floats | None = None) -> None:
+    def __init__(
+        self,
+        arrays: Arrays,
+        sums: Tensor,
+        tokens: int,
+        power: Floats | None = None,
+        groups: Groups = GROUP_SIZES,
+    ) -> None:
         """`power` is what the diagonal would be if every token counted once. It sets the damping."""
         xp, diagonal = arrays.xp, arrays.host(sums.diagonal())
         power = diagonal if power is None else power
         self._arrays = arrays
-        self.order = np.argsort(diagonal, kind="stable")
+        self.groups = sorted({each for each in groups if each and len(power) % each == 0})
+        self.order = _act_order(diagonal, self.groups)
         self.inverse_order = np.argsort(self.order)
 
         # With few tokens for each input, most correlations are chance. A dead input may be live later.
@@ -51,6 +63,12 @@ class Hessian:
             x[start:stop] = inverse.T @ (x[start:stop] - lower[stop:, start:stop].T @ x[stop:])
         return x.take(xp.asarray(self.inverse_order), axis=0)
 
+    def compensation(self, run: slice, errors: Tensor) -> Tensor:
+        """The best change to a run of inputs, within a block, for the errors of all after it. In `order`."""
+        block, start = divmod(run.start, BLOCK)
+        own = slice(start, start + run.stop - run.start)
+        return self._inverses[block][own, own].T @ (self.lower[run.stop :, run].T @ errors[run.stop :])
+
     def _factorize(self, start: int, added: NDArray[Any]) -> NDArray[Any]:
         """One column of blocks, in place. Nearly all of the work is in its two products."""
         arrays, lower, own = self._arrays, self.lower, slice(start, start + BLOCK)
@@ -60,3 +78,13 @@ class Hessian:
         lower[own, own] = arrays.floats(corner)
         lower[own.stop :, own] = column[BLOCK:] @ self._inverses[-1].T
         return corner.diagonal()
+
+
+def _act_order(power: Floats, groups: list[int]) -> NDArray[np.intp]:
+    """Groups of each size are sorted whole, inside the next larger (GAR: Gafni et al., 2025)."""
+    keys: list[NDArray[Any]] = [power]  # the last decides first
+    for group in groups:
+        numbers = np.arange(len(power)) // group
+        keys += [numbers, np.bincount(numbers, power)[numbers]]
+    order: NDArray[np.intp] = np.lexsort(keys)
+    return order

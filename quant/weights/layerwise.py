@@ -88,12 +88,13 @@ def quantize_tables(
     stepper: Stepper, weights: ModelWeights, allocation: Allocation, residuals: Residuals
 ) -> dict[str, Weight]:
     """The embedding and the head, where allocated, by module name. `residuals` follow the last layer."""
-    hessian, head = head_hessian(stepper, weights.final_norm(), residuals.quantized), weights.head()
+    head, gain = weights.head(), weights.final_norm()
     found: dict[str, Weight] = {}
     for unit, precision in allocation.items():
         if unit.layer is None:
             table: Any = head if unit.kind == HEAD else weights.embedding()
             is_head = unit.kind == HEAD or head is None
-            fitted = fit_table(stepper.arrays, table, precision, hessian if is_head else None)
+            hessian = head_hessian(stepper, gain, residuals.quantized, precision) if is_head else None
+            fitted = fit_table(stepper.arrays, table, precision, hessian)
             found |= dict.fromkeys(unit.modules, fitted)
     return found

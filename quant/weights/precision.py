@@ -13,7 +13,7 @@ class Precision:
     """4 bits have a zero point for each group. 8 bits are symmetric, as other servers' kernels need."""
 
     bits: int
-    group: int | None  # 32, 64 or 128. In 8 bits it may be None, for all of an output's inputs.
+    group: int | None  # 32, 64 or 128 in 4 bits. None in 8, where an output has one scale.
 
     @property
     def top(self) -> int:

@@ -16,11 +16,11 @@ from ...gpu.formats.int8 import Int8Weight
 from ...gpu.formats.nibbles import pack_awq
 from ...models.blocks.block import BlockWeights
 from .arrays import Arrays, Floats, Tensor
-from .grid import MAX_STEP, Grid, search_grid, spanning_grid
+from .grid import MAX_STEP, Grid, candidate_grids, spanning_grid
 from .hessian import Hessian
 from .precision import Precision
 
-RUN = 64  # inputs that are rounded between two matrix products
+RUN = 64  # inputs that are rounded between two matrix products, where there are no groups
 SHARES, HEAD_DAMPING = 8, 0.03  # of a head's outputs
 
 
@@ -109,32 +109,41 @@ def _round(
     """The codes and their grid, for `values` that have been scaled.
 
     With E the errors and H = L·Lᵀ, the loss is |LᵀE|². Row j of LᵀE holds only errors from j on, so going
-    from last to first, each weight can be rounded to whatever leaves its row least. The groups' levels are
-    fixed beforehand, so the order need not be stored.
+    from last to first, each weight can be rounded to whatever leaves its row least. A group's grid is chosen
+    only once its weights have moved to offset the errors so far.
     """
-    xp, order, group = arrays.xp, hessian.order, precision.group or len(values)
-    grid = search_grid(
-        arrays, values.reshape(-1, group, values.shape[1]), hessian.costs / scales**2, precision
-    )
-    values = values.take(xp.asarray(order), axis=0)
-    groups, ordered_scales = xp.asarray((order // group).astype(np.int32)), arrays.floats(scales[order])
-    codes, errors = xp.empty(values.shape, np.uint8), xp.empty(values.shape, np.float32)
-    for start in reversed(range(0, len(values), RUN)):
-        run = slice(start, start + RUN)
-        column = hessian.lower[start:, run] / ordered_scales[start:, None]
-        feedback = xp.ascontiguousarray(column / column.diagonal())
-        arrays.round_run(
-            weights=values[run],
-            pushed=feedback[RUN:].T @ errors[run.stop :],
-            feedback=feedback[:RUN],
-            groups=groups[run],
-            steps=grid.steps,
-            zeros=grid.zeros,
-            top=precision.top,
-            codes=codes[run],
-            errors=errors[run],
-        )
+    xp, (inputs, outputs), order, group = arrays.xp, values.shape, hessian.order, precision.group
+    assert group is None or group in hessian.groups
+    grid = spanning_grid(arrays, values.reshape(-1, group or inputs, outputs), precision)
+    values, ordered_scales = values.take(xp.asarray(order), axis=0), arrays.floats(scales[order, None])
+    codes, errors = xp.empty(values.shape, np.uint8), xp.empty(values.shape, np.float32)  # errors: unscaled
+    for start in reversed(range(0, inputs, group or RUN)):
+        run = slice(start, start + (group or RUN))
+        wanted = values[run] + hessian.compensation(run, errors) * ordered_scales[run]
+        grids = candidate_grids(arrays, wanted, precision) if group else grid
+        lower = hessian.lower[run, run] / ordered_scales[run]
+        found, steps, zeros = _best_rounding(arrays, wanted, lower, grids, precision.top)
+        number = int(order[start]) // (group or inputs)
+        codes[run], grid.steps[number], grid.zeros[number] = found.astype(np.uint8), steps, zeros
+        errors[run] = (values[run] - (found - zeros) * steps) / ordered_scales[run]
     return codes.take(xp.asarray(hessian.inverse_order), axis=0), grid
+
+
+def _best_rounding(
+    arrays: Arrays, wanted: Tensor, lower: Tensor, grids: Grid, top: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Round a run on each of the grids. Returns the codes, step and zero of each output's least loss."""
+    xp, (inputs, outputs) = arrays.xp, wanted.shape
+    errors = xp.ascontiguousarray(wanted[:, None] / grids.steps)
+    errors += grids.zeros
+    errors = errors.reshape(inputs, -1)  # [inputs][grids · outputs], in steps
+    codes, feedback = xp.empty(errors.shape, np.float32), xp.ascontiguousarray((lower / lower.diagonal()).T)
+    arrays.round_run(feedback=feedback, top=top, codes=codes, errors=errors)
+    rows = lower.T @ errors
+    rows *= rows
+    losses = rows.sum(axis=0).reshape(-1, outputs) * grids.steps * grids.steps
+    best = losses.argmin(axis=0) * outputs + xp.arange(outputs)
+    return codes.take(best, axis=1), grids.steps.take(best), grids.zeros.take(best)
 
 
 def _packed(arrays: Arrays, weight: DenseWeight, codes: Tensor, grid: Grid, precision: Precision) -> Weight:
@@ -144,6 +153,6 @@ def _packed(arrays: Arrays, weight: DenseWeight, codes: Tensor, grid: Grid, prec
     if precision.symmetric:
         signed, scales = (arrays.host(codes).T ^ 128).view(np.int8), steps.T.astype(np.float16, order="C")
         rows, none = np.ascontiguousarray(signed), np.zeros(scales.shape, np.int8)
-        return Int8Weight(weight.name, rows, scales, precision.group, none, bias=weight.bias)
+        return Int8Weight(weight.name, rows, scales, None, none, bias=weight.bias)
     words = pack_awq(arrays.host(codes))
     return Int4Weight(weight.name, words, pack_awq(zeros), steps.astype(np.float16), bias=weight.bias)

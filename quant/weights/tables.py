@@ -18,14 +18,14 @@ from .stepper import Stepper, require_finite
 ROWS = 4096  # that are rounded at a time
 
 
-def head_hessian(stepper: Stepper, gain: Floats, residuals: Floats) -> Hessian:
+def head_hessian(stepper: Stepper, gain: Floats, residuals: Floats, precision: Precision) -> Hessian:
     """From the final norm's gain, and the residuals after the last layer."""
     sums = stepper.arrays.xp.zeros((len(gain), len(gain)), np.float32)
     for some in stepper.batches(residuals):
         x = stepper.normed(some, gain)
         sums += x.T @ x
     require_finite("the head", float(sums.diagonal().sum()))
-    return Hessian(stepper.arrays, sums, residuals[..., 0].size)
+    return Hessian(stepper.arrays, sums, residuals[..., 0].size, groups=[precision.group])
 
 
 def fit_table(arrays: Arrays, table: DenseWeight, precision: Precision, hessian: Hessian | None) -> Weight:

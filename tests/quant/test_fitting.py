@@ -49,7 +49,7 @@ def test_sums_are_the_weighted_least_squares_however_the_tokens_come(monkeypatch
     sums = Sums(Arrays(None), 16, 8)
     for rows in np.split(np.arange(230), [7, 50, 171]):
         sums.add(x[rows], missing[rows], factors[rows])
-    hessian, correction = sums.solve("")
+    hessian, correction = sums.solve("", [])
     lower, weighted = np.tril(hessian.lower)[hessian.inverse_order], x.astype(np.float64) * factors
     added = lower @ lower.T - weighted.T @ weighted
     assert np.abs(added - np.diag(added.diagonal())).max() < 1e-3
@@ -132,7 +132,7 @@ def test_a_heads_hessian_is_that_of_its_gradients_before_any_norm_and_rope(famil
 def test_an_overflow_in_the_last_layer_is_refused_before_the_head_is_fitted(tmp_path):
     residuals = np.full((1, LENGTH, 128), np.nan, np.float32)
     with pytest.raises(NybbleError, match="the activations at the head overflow"):
-        head_hessian(opened(tmp_path)[0], np.ones(128, np.float32), residuals)
+        head_hessian(opened(tmp_path)[0], np.ones(128, np.float32), residuals, FOUR)
 
 
 @pytest.mark.parametrize(
@@ -153,7 +153,7 @@ def test_queries_and_keys_err_where_attention_does_not_look(family, spread, shar
         block = replace(
             block, gains={**block.gains, role: rng.lognormal(-0.5, spread, size).astype(np.float32)}
         )
-    precisions = {**uniform(block.config, Precision(8, 32)), "q": FOUR, "k": FOUR}
+    precisions = {**uniform(block.config, Precision(8, None)), "q": FOUR, "k": FOUR}
     ours = errors(stepper, block, text, unseen, precisions).mean()
     monkeypatch.setattr("nybble.quant.weights.awq.score_hessians", lambda *_: {})
     assert ours < share * errors(stepper, block, text, unseen, precisions).mean()
@@ -173,7 +173,7 @@ def test_very_unequal_channels_do_not_make_the_errors_of_queries_and_keys_multip
         values = heads.reshape(-1, weight.inputs).astype(np.float32)
         block = block.updated(None, **{role: DenseWeight(weight.name, values)})
     text, unseen = rng.standard_normal((2, WINDOWS, LENGTH, 128), np.float32)
-    precisions = {**uniform(block.config, Precision(8, 32)), "q": FOUR, "k": FOUR}
+    precisions = {**uniform(block.config, Precision(8, None)), "q": FOUR, "k": FOUR}
     ours = errors(stepper, block, text, unseen, precisions).mean()
     monkeypatch.setattr("nybble.quant.weights.awq.score_hessians", lambda *_: {})
     assert ours < errors(stepper, block, text, unseen, precisions).mean()

@@ -8,7 +8,7 @@ from nybble.gpu.cuda.compiler import Compiler, usage
 from nybble.gpu.driver import SHARED_BYTES
 from nybble.gpu.formats.dense import DenseWeight
 from nybble.quant.weights.arrays import ROUND_SOURCE, Arrays, gpu_arrays
-from nybble.quant.weights.grid import search_grid, spanning_grid
+from nybble.quant.weights.grid import SHRINKS
 from nybble.quant.weights.hessian import Hessian
 from nybble.quant.weights.precision import Precision
 from nybble.quant.weights.rounding import round_gptq
@@ -50,22 +50,58 @@ def test_the_factor_is_of_the_sums_with_a_heavier_diagonal_and_solves(problem):
     np.testing.assert_allclose(hessian.solve(values), wanted, atol=1e-4 * np.abs(wanted).max())
 
 
-def test_rounding_is_optimal_brain_quantization(problem):
-    """Round one input, move the rest to their new optimum by the inverse Hessian, and strike it out."""
-    sums, values = problem
-    scales = np.random.default_rng(1).uniform(0.5, 2, INPUTS).astype(np.float32)
-    got = rounded(HOST, sums, values, scales)
-    levels = got.dequantize().T
-    zeros = (got.zeros[..., None] >> np.array([0, 16, 4, 20, 8, 24, 12, 28]) & 15).reshape(-1, OUTPUTS)
+@pytest.mark.parametrize(
+    ("inputs", "groups", "nested"),
+    [
+        (384, (32, 64, 128), (128, 64, 32)),
+        (192, (32, 64, 128), (64, 32)),
+        (384, (32,), (32,)),
+        (384, (None,), ()),
+    ],
+)
+def test_groups_stay_together_and_the_strongest_come_last(inputs, groups, nested):
+    power = np.random.default_rng(0).lognormal(0, 1, inputs).astype(np.float32)
+    order, outer = Hessian(HOST, np.diag(power), 2000, groups=groups).order, inputs
+    assert sorted(order) == list(range(inputs))
+    for group in (*nested, 1):
+        assert not np.ptp(order.reshape(-1, group) // group, axis=1).any()
+        assert (np.diff(power[order].reshape(-1, outer // group, group).sum(axis=2)) > 0).all()
+        outer = group
 
-    inverse = np.linalg.inv(damped(Hessian(HOST, sums, 2000)) / np.outer(scales, scales))
-    left = values.astype(np.float64) * scales[:, None]
-    for j in np.argsort(-sums.diagonal()):
-        step, zero = got.scales[j // GROUP].astype(np.float64), zeros[j // GROUP]
-        nearest = (np.clip(np.rint(left[j] / step) + zero, 0, 15) - zero) * step
-        left -= np.outer(inverse[j] / inverse[j, j], left[j] - nearest)
-        inverse -= np.outer(inverse[j], inverse[j]) / inverse[j, j]
-    assert np.isclose(left, levels, atol=1e-4).all(axis=0).mean() > 0.95  # a tie can send an output astray
+
+def optimal_brain_quantization(values, hessian, order, group, shrinks):
+    """Round one input, move the rest to their new optimum by the inverse Hessian, and strike it out.
+
+    Each group is rounded on every grid, and each output keeps the one that leaves it the least loss.
+    """
+    inverse, left = np.linalg.inv(hessian), values.astype(np.float64)
+    for own in order[::-1].reshape(-1, group):
+        low, high, trials = np.minimum(left[own].min(axis=0), 0), np.maximum(left[own].max(axis=0), 0), []
+        for shrink in shrinks:
+            step = ((high - low) * shrink / 15).astype(np.float16).astype(np.float64)
+            zero = np.clip(np.rint(7.5 - (low + high) / 2 / step), 0, 15)
+            moved, rest = left.copy(), inverse.copy()
+            for j in own:
+                nearest = (np.clip(np.rint(moved[j] / step) + zero, 0, 15) - zero) * step
+                moved -= np.outer(rest[j] / rest[j, j], moved[j] - nearest)
+                rest -= np.outer(rest[j], rest[j]) / rest[j, j]
+            trials.append(moved)
+        best = np.argmin(
+            [np.sum((each - values) * (hessian @ (each - values)), axis=0) for each in trials], 0
+        )
+        left, inverse = np.choose(best, trials), rest
+    return left
+
+
+@pytest.mark.parametrize(("inputs", "group"), [(INPUTS, 32), (192, 64), (256, 32), (256, 128)])
+def test_rounding_is_optimal_brain_quantization_on_each_groups_best_grid(problem, inputs, group):
+    hessian, values = Hessian(HOST, problem[0][:inputs, :inputs], 2000), problem[1][:inputs]
+    scales = np.random.default_rng(1).uniform(0.5, 2, inputs).astype(np.float32)
+    got = round_gptq(HOST, DenseWeight("", values.T), values, scales, hessian, Precision(4, group))
+    given = values * scales[:, None], damped(hessian) / np.outer(scales, scales), hessian.order, group
+    wanted = optimal_brain_quantization(*given, SHRINKS[group])
+    same = np.isclose(wanted, got.dequantize().T, atol=1e-4).all(axis=0)
+    assert same.mean() > 0.9  # a tie can send an output astray
 
 
 def test_the_kernel_rounds_as_numpy_does_in_few_launches(problem):
@@ -74,7 +110,7 @@ def test_the_kernel_rounds_as_numpy_does_in_few_launches(problem):
     with gpu_arrays(device, cupy := StrictCupy(device), 7) as arrays:
         ours = rounded(arrays, sums, values, scales).dequantize()
     assert (ours == rounded(HOST, sums, values, scales).dequantize()).all(axis=1).mean() > 0.95
-    assert cupy.calls < 2 * INPUTS  # and most of those are the clip search, whose count is fixed
+    assert cupy.calls < 2 * INPUTS  # about 60 for each group
 
 
 @pytest.mark.parametrize("precision", [FOUR, Precision(8, None)], ids=str)
@@ -99,16 +135,16 @@ def test_the_kernel_builds_for_every_card(arch):
     assert usage(Compiler(arch).compile(ROUND_SOURCE))["round_run"].spill_bytes == 0
 
 
-def test_the_clip_search_lowers_the_weighted_error_of_every_group(problem):
-    groups, costs = problem[1].reshape(-1, GROUP, OUTPUTS), problem[0].diagonal()
+def test_the_choice_of_grids_lowers_the_loss(problem, monkeypatch):
+    sums, values = problem
 
-    def losses(grid):
-        steps, zeros = grid.steps[:, None], grid.zeros[:, None]
-        levels = (np.clip(np.rint(groups / steps) + zeros, 0, 15) - zeros) * steps
-        return (costs.reshape(-1, GROUP, 1) * (levels - groups) ** 2).sum(axis=1)
+    def loss():
+        errors = rounded(HOST, sums, values, np.ones(INPUTS, np.float32)).dequantize().T - values
+        return np.sum(errors * (sums @ errors))
 
-    ratios = losses(search_grid(HOST, groups, costs, FOUR)) / losses(spanning_grid(HOST, groups, FOUR))
-    assert ratios.max() < 1.001 and ratios.mean() < 0.8
+    chosen = loss()
+    monkeypatch.setitem(SHRINKS, GROUP, np.ones(1))
+    assert chosen < 0.7 * loss()
 
 
 def test_the_scale_search_beats_every_single_exponent(problem):
@@ -123,13 +159,13 @@ def test_the_scale_search_beats_every_single_exponent(problem):
     assert found < 0.8 * min(expected_loss(costs ** (power / 2)) for power in np.arange(0, 1, 0.05))
 
 
-@pytest.mark.parametrize("precision", [FOUR, Precision(8, GROUP), Precision(8, None)], ids=str)
+@pytest.mark.parametrize("precision", [FOUR, Precision(8, None)], ids=str)
 def test_a_table_is_within_a_step_and_a_head_suits_its_inputs(problem, precision, monkeypatch):
     monkeypatch.setattr("nybble.quant.weights.tables.ROWS", 32)
     sums, values = problem
     embedding, head = (
         fit_table(HOST, DenseWeight("", values.T), precision, hessian).dequantize().T - values
-        for hessian in (None, Hessian(HOST, sums, 2000))
+        for hessian in (None, Hessian(HOST, sums, 2000, groups=[precision.group]))
     )
     assert embedding.std() < 6.5 / precision.top / 12**0.5
     assert np.sum(head * (sums @ head)) < 0.4 * np.sum(embedding * (sums @ embedding))

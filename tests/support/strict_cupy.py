@@ -11,8 +11,8 @@ import numpy as np
 
 from nybble.gpu.cuda.array import DeviceArray
 
-FUNCTIONS = ("abs", "ascontiguousarray", "exp", "maximum", "minimum", "rint", "where")
-METHODS = ("astype", "clip", "diagonal", "max", "mean", "min", "reshape", "sum", "take", "view")
+FUNCTIONS = ("abs", "arange", "ascontiguousarray", "exp", "maximum", "minimum", "rint", "where")
+METHODS = ("argmin", "astype", "clip", "diagonal", "max", "mean", "min", "reshape", "sum", "take", "view")
 OPERATORS = ("add", "sub", "mul", "truediv", "pow", "lshift")
 DTYPES = {
     np.dtype(name) for name in ("bool", "int8", "uint8", "uint16", "int32", "uint32", "int64", "f2", "f4")

@@ -144,15 +144,14 @@ class _Prober:
     def price_tables(self, residuals: Floats) -> None:
         """From the residuals after the last layer. A tied table has both an embedding's cost and a head's."""
         weights, arrays, tied = self._weights, self._stepper.arrays, self._weights.head() is None
-        hessian = head_hessian(self._stepper, weights.final_norm(), residuals)
+        gain = weights.final_norm()
         for unit in (unit for unit in self._costs if unit.layer is None):
             table: Any = weights.head() if unit.kind == HEAD else weights.embedding()
             precision, is_head, divergence = unit.choices[0], tied or unit.kind == HEAD, 0.0
+            hessian = head_hessian(self._stepper, gain, residuals, precision) if is_head else None
             if unit.kind == EMBEDDING:
                 rows = table.values[np.resize(self.tokens, -(-self.tokens.size // 8) * 8)]
-                fitted = fit_table(
-                    arrays, DenseWeight(table.name, rows), precision, hessian if tied else None
-                )
+                fitted = fit_table(arrays, DenseWeight(table.name, rows), precision, hessian)
                 error = (fitted.dequantize() - rows.astype(np.float32))[: self.tokens.size]
                 probes = np.stack([embed(weights, self.tokens)] * 2)
                 probes[1, ..., : table.inputs] += (
@@ -163,7 +162,7 @@ class _Prober:
                 fitted, final = fit_table(arrays, table, precision, hessian), residuals[self._probed]
                 divergence += divergences(self._short, weights, final, [final], fitted)[0]
             sample = arrays.floats(table.values[:: -(-table.outputs // ROWS)]).T
-            of_inputs = hessian.costs if is_head else np.ones(table.inputs, np.float32)
+            of_inputs = hessian.costs if hessian else np.ones(table.inputs, np.float32)
             self._costs[unit][:] = divergence * error_ratios(arrays, iter([sample]), of_inputs, unit.choices)
 
     def _finished(self, probes: Floats, first: int) -> list[float]:

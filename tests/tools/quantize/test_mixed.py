@@ -88,11 +88,12 @@ def divergence(source, plain, text, length):
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory, edit):
-    """Tied. Its first MLP adds little to the residual, and its second much."""
+    """Tied. Its first MLP and its second attention add little to the residual, and its second MLP much."""
 
     def unbalance(tensors):
         tensors["model.layers.0.mlp.down_proj.weight"] /= 16
         tensors["model.layers.1.mlp.down_proj.weight"] *= 4
+        tensors["model.layers.1.self_attn.o_proj.weight"] /= 4
 
     return edit(write_checkpoint(tmp_path_factory.mktemp("source"), tie_word_embeddings=True), unbalance)
 
@@ -163,20 +164,23 @@ def test_cupy_and_the_kernels_find_the_costs_that_numpy_does(options, tmp_path, 
         assert ours.kl == pytest.approx(theirs.kl, rel=0.3)
 
 
-@pytest.mark.parametrize("device", ["cpu", "emulator"])
-def test_it_serves(made, device):
+@pytest.mark.parametrize(("device", "dtype", "bound"), [("cpu", "float32", 1e-4), ("emulator", "auto", 0.03)])
+def test_it_serves(made, device, dtype, bound):
     folder, _, plain = made
     runner, _ = start_runner(
-        EngineOptions(folder=str(folder), device=device, session_len=64, max_batch_size=1)
+        EngineOptions(folder=str(folder), device=device, dtype=dtype, session_len=64, max_batch_size=1)
     )
-    assert worst_error(runner, plain, prompt_lengths=[9], new_tokens=2) < (0.1 if device == "cpu" else 0.03)
+    assert worst_error(runner, plain, prompt_lengths=[9], new_tokens=2) < bound
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("emulator", marks=exhaustive)])
-def test_it_serves_on_two_ranks(made, device, text):
+@pytest.mark.parametrize(
+    ("device", "tp"), [("cpu", 1), ("cpu", 2), pytest.param("emulator", 2, marks=exhaustive)]
+)
+def test_it_serves_on_the_cpus_kernels_and_on_two_ranks(made, device, tp, text):
+    """By KL: with activations in 8 bits, the worst log-probability is mostly noise."""
     folder, _, plain = made
-    sizes = "--window-tokens=16", "--windows=1", f"--device={device}"
-    result = run("eval", folder, "--reference", plain, "--text", text, "--tp=2", *sizes, "--json")
+    sizes = "--window-tokens=16", "--windows=1", f"--device={device}", f"--tp={tp}"
+    result = run("eval", folder, "--reference", plain, "--text", text, *sizes, "--json")
     assert json.loads(result.stdout)["kl"] < 1e-3, result.output
 
 
