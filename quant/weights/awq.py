@@ -1,4 +1,4 @@
-"""One block to 4 or 8 bits: AWQ's channel scales and clip search (Lin et al., 2023), then GPTQ's rounding.
+"""One block to 4 or 8 bits: AWQ's channel scales (Lin et al., 2023), then GPTQ's rounding with a clip search.
 
 The calibration text runs through both the original model and what has been quantized so far. Each matrix is
 fitted on the inputs that it will really get, to the outputs that the original gave, so it also corrects some

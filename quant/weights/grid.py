@@ -12,6 +12,8 @@ from .precision import Precision
 MIN_STEP, MAX_STEP = 2.0**-24, 65504.0  # float16's range
 # Of a group's range, by its size. The fewer its weights, the more the best grid beats the others by chance.
 SHRINKS = {32: np.linspace(0.88, 1.1, 12), 64: np.linspace(0.86, 1.04, 10), 128: np.linspace(0.88, 1, 5)}
+# The loss with the best of those, over that with a grid fixed beforehand. Measured on SmolLM2's layers.
+CHOSEN_LOSS = {32: 0.94, 64: 0.97, 128: 1.0, None: 1.0}
 
 
 @dataclass(frozen=True, slots=True)

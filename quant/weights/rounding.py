@@ -113,8 +113,11 @@ def _round(
     only once its weights have moved to offset the errors so far.
     """
     xp, (inputs, outputs), order, group = arrays.xp, values.shape, hessian.order, precision.group
-    assert group is None or group in hessian.groups
-    grid = spanning_grid(arrays, values.reshape(-1, group or inputs, outputs), precision)
+    if group:
+        assert group in hessian.groups
+        grid = Grid(*(xp.empty((inputs // group, outputs), np.float32) for _ in range(2)))
+    else:
+        grid = spanning_grid(arrays, values[None], precision)
     values, ordered_scales = values.take(xp.asarray(order), axis=0), arrays.floats(scales[order, None])
     codes, errors = xp.empty(values.shape, np.uint8), xp.empty(values.shape, np.float32)  # errors: unscaled
     for start in reversed(range(0, inputs, group or RUN)):

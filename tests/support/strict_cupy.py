@@ -11,7 +11,7 @@ import numpy as np
 
 from nybble.gpu.cuda.array import DeviceArray
 
-FUNCTIONS = ("abs", "arange", "ascontiguousarray", "exp", "maximum", "minimum", "rint", "where")
+FUNCTIONS = ("abs", "arange", "ascontiguousarray", "exp", "maximum", "minimum", "rint")
 METHODS = ("argmin", "astype", "clip", "diagonal", "max", "mean", "min", "reshape", "sum", "take", "view")
 OPERATORS = ("add", "sub", "mul", "truediv", "pow", "lshift")
 DTYPES = {
@@ -117,9 +117,6 @@ class _Array:
     def __matmul__(self, other):
         assert self.dtype == other.dtype == np.float32
         return self.cupy.call(operator.matmul, self, other)
-
-    def __lt__(self, other):
-        return self.cupy.call(operator.lt, self, other)
 
     def __neg__(self):
         return self.cupy.call(operator.neg, self)

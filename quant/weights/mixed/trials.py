@@ -19,7 +19,7 @@ from ....models.blocks.branches import DENSE, BranchesConfig
 from ....models.blocks.moe import MoeConfig, shared_expert
 from ..arrays import Arrays, Floats, Tensor
 from ..experts import SAMPLED, gated
-from ..grid import spanning_grid
+from ..grid import CHOSEN_LOSS, spanning_grid
 from ..hessian import Hessian
 from ..latent import query_latents
 from ..precision import Precision
@@ -186,5 +186,6 @@ def error_ratios(
             steps = spanning_grid(arrays, matrix.reshape(-1, group, matrix.shape[1]), precision).steps
             squares = arrays.host((steps * steps).sum(axis=1))
             errors[index] += costs.reshape(-1, group).sum(axis=1, dtype=np.float64) @ squares
+    errors *= [CHOSEN_LOSS[each.group] for each in choices]
     ratios: NDArray[np.float64] = errors / errors[0]
     return ratios
