@@ -37,7 +37,7 @@ TWINS = (
     "glm4_moe_lite",
     "ministral3",
 )  # each differs from another family only in names
-TOKENS = np.random.default_rng(0).integers(300, size=48).tolist()
+PROMPTS = np.random.default_rng(0).integers(300, size=(3, 48)).tolist()
 
 
 def write(folder, family, **options):
@@ -45,14 +45,21 @@ def write(folder, family, **options):
 
 
 def served_logprobs(runner):
-    runner.admit(0, TOKENS, len(TOKENS), range(1), Sampling())
-    runner.submit([Span(0, 0, len(TOKENS), len(TOKENS))]).result()
-    logits = runner.read_logits(len(TOKENS)).astype(np.float64)
-    return oracle.log_softmax(logits)
+    def of(prompt):
+        runner.admit(0, prompt, len(prompt), range(1), Sampling())
+        runner.submit([Span(0, 0, len(prompt), len(prompt))]).result()
+        return oracle.log_softmax(runner.read_logits(len(prompt)).astype(np.float64))
+
+    return np.concatenate(list(map(of, PROMPTS)))
+
+
+def exact_logprobs(folder):
+    return np.concatenate([oracle.logprobs(folder, prompt) for prompt in PROMPTS])
 
 
 def divergence(exact, other):
-    return np.median((np.exp(exact) * (exact - other)).sum(axis=1))  # a router's near ties are outliers
+    """The median, of several prompts: a router's near tie is an outlier, and so are the tokens after it."""
+    return np.median((np.exp(exact) * (exact - other)).sum(axis=1))
 
 
 @pytest.mark.parametrize(
@@ -69,7 +76,7 @@ def test_a_family_serves_quantizes_and_splits_with_a_packed_cache(tmp_path, fami
     flags += ["--group-size", "32"]
     result = CliRunner().invoke(nybble, ["quantize", str(dense), "--work-dir", str(awq), *flags])
     assert result.exit_code == 0, result.output
-    exact, rounded = (oracle.logprobs(folder, TOKENS) for folder in (dense, awq))
+    exact, rounded = map(exact_logprobs, (dense, awq))
     with on_ranks(awq, 2, kv_cache="int8", **NUMPY) as (runner, ready):
         served = served_logprobs(runner)
     assert 0 < divergence(exact, rounded) < 0.5
@@ -81,4 +88,4 @@ def test_sinks_and_half_turned_heads_with_a_cache_of_4_bits(tmp_path, family, bo
     folder = write(tmp_path, family)
     with on_ranks(folder, 1, kv_cache="int4") as (runner, _):
         served = served_logprobs(runner)
-    assert bound / 4 < divergence(oracle.logprobs(folder, TOKENS), served) < bound
+    assert bound / 4 < divergence(exact_logprobs(folder), served) < bound

@@ -33,6 +33,7 @@ def browser():
 @pytest.fixture
 async def page(browser, client):
     await browser.devtools("Emulation.setDeviceMetricsOverride", **screen(1000, 700))
+    await browser.open("about:blank")  # the last test's page still polls its server, which has gone
     await browser.errors()
     await browser.open(client.url)
     await browser.until("$('#model').textContent != 'Connecting…'")
