@@ -101,7 +101,7 @@ def test_rounding_is_optimal_brain_quantization_on_each_groups_best_grid(problem
     given = values * scales[:, None], damped(hessian) / np.outer(scales, scales), hessian.order, group
     wanted = optimal_brain_quantization(*given, SHRINKS[group])
     same = np.isclose(wanted, got.dequantize().T, atol=1e-4).all(axis=0)
-    assert same.mean() > 0.9  # a tie can send an output astray
+    assert same.mean() > 0.95  # a tie can send an output astray
 
 
 def test_the_kernel_rounds_as_numpy_does_in_few_launches(problem):

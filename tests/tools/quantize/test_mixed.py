@@ -164,7 +164,9 @@ def test_cupy_and_the_kernels_find_the_costs_that_numpy_does(options, tmp_path, 
         assert ours.kl == pytest.approx(theirs.kl, rel=0.3)
 
 
-@pytest.mark.parametrize(("device", "dtype", "bound"), [("cpu", "float32", 1e-4), ("emulator", "auto", 0.03)])
+@pytest.mark.parametrize(
+    ("device", "dtype", "bound"), [("cpu", "float32", 1e-4), ("cpu", "auto", 0.1), ("emulator", "auto", 0.03)]
+)
 def test_it_serves(made, device, dtype, bound):
     folder, _, plain = made
     runner, _ = start_runner(
